@@ -1,0 +1,86 @@
+"""What a collector asks of tasks and envs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rlkit.rewards.rubric import Rubric
+
+Message = dict[str, Any]
+"""A chat message as ``transformers`` takes it: ``role``, ``content``, and perhaps ``tool_calls``."""
+
+Prompt = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Step:
+    """An env's answer to one turn of the model.
+
+    Attributes:
+        messages: What the model reads next: tool results, the other player's move. A string is one user message.
+        reward: This turn's reward. ``None`` gives none.
+        done: Whether the episode is over.
+        metrics: Numbers to add up over the episode. Their mean over episodes is logged under the same names.
+    """
+
+    messages: Sequence[Message] | str = ()
+    reward: float | None = None
+    done: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Env(Protocol):
+    """One episode, in messages. Either method may be ``async``; plain ones run on the episode's own thread.
+
+    Two members are optional. ``tools``, read after ``reset``, is a list of JSON schemas for the chat
+    template; with it, the model's tool calls are parsed into ``message["tool_calls"]``. ``close()`` is
+    called when the episode ends, however it ends.
+    """
+
+    def reset(self, task: Task) -> Prompt | Awaitable[Prompt]:
+        """Start the episode and return what the model reads first."""
+
+    def step(self, message: Message) -> Step | Awaitable[Step]:
+        """Answer the assistant's message."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One draw from a task source. All the episodes of a group play the same task.
+
+    Attributes:
+        id: The number of the draw, unique in a run. It becomes the batch's ``group``.
+        prompt: The row's prompt, or ``None`` where the env writes its own.
+        row: The row's other columns. Rewards get them by keyword, and the batch keeps them.
+        seed: For an env's own randomness: the same for the group, different for each draw.
+        env: Makes a fresh env for each episode. ``None`` is a single turn on ``prompt``.
+        rubric: Scores the finished episodes. Its reward is added to the env's own.
+        system_prompt: Put before a prompt that has no system message.
+        name: The source's name in a mixture; metrics are also logged per name.
+        origin: Where the row came from, for error messages: ``train.jsonl, line 212``.
+    """
+
+    id: int
+    prompt: Prompt | None
+    row: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    env: Callable[[], Env] | None = None
+    rubric: Rubric | None = None
+    system_prompt: str | None = None
+    name: str | None = None
+    origin: str = "a task"
+
+
+class TaskSource(Protocol):
+    """An endless supply of tasks whose position can be saved."""
+
+    def draw(self) -> Task:
+        """The next task. Ids count up from 0."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, as plain JSON values."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved position."""
