@@ -1,0 +1,1 @@
+"""Envs of other packages, as rlkit tasks."""

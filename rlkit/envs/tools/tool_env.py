@@ -1,0 +1,121 @@
+"""The env that answers a model's tool calls."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rlkit import background
+from rlkit.envs.env import Message, Prompt, Step, Task
+from rlkit.envs.tools.tool import Tool, ToolError
+from rlkit.errors import InputError, RunError
+
+MALFORMED = "tool_call_error"
+"""The key of an assistant message that says why its tool call could not be read."""
+
+
+class ToolEnv:
+    """Runs the model's tool calls, in order, until it answers without one.
+
+    A call that is malformed, unknown, wrongly typed, failing or overdue comes back to the model as an error message.
+    It keeps nothing between turns, and calling it returns itself, so ``env=ToolEnv([...])`` serves every episode.
+
+    Args:
+        tools: Plain or async functions, or ``Tool``s.
+        timeout: Seconds for one call. An overdue async tool is cancelled; a plain one is left on its thread.
+        max_output_chars: A longer result loses its middle.
+    """
+
+    def __init__(
+        self, tools: Iterable[Callable[..., Any] | Tool], timeout: float = 30.0, max_output_chars: int = 4000
+    ) -> None:
+        if timeout <= 0 or max_output_chars < 2:
+            raise InputError(f"ToolEnv needs timeout > 0 and max_output_chars > 1, not {timeout}, {max_output_chars}.")
+        self.timeout, self.max_output_chars = timeout, max_output_chars
+        self._given = list(tools)
+        self._by_name: dict[str, Tool] = {}
+        for given in self._given:
+            tool = given if isinstance(given, Tool) else Tool.from_function(given)
+            if tool.name in self._by_name:
+                raise InputError(f"Two tools are named {tool.name}. Rename one.")
+            self._by_name[tool.name] = tool
+            # A tool that cannot work here says so now, not as an error message in every episode.
+            if check_ready := getattr(tool.function, "check_ready", None):
+                check_ready()
+        if not self._by_name:
+            raise InputError("ToolEnv needs at least one tool.")
+        self.tools = [tool.schema for tool in self._by_name.values()]
+
+    def __call__(self) -> ToolEnv:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Schemas are made again from the functions, and another machine checks its own sandbox.
+        return type(self), (self._given, self.timeout, self.max_output_chars)
+
+    def reset(self, task: Task) -> Prompt:
+        if task.prompt is None:
+            raise InputError(f"{task.origin}: ToolEnv needs a prompt. Name its column with --prompt_column.")
+        return task.prompt
+
+    async def step(self, message: Message) -> Step:
+        if MALFORMED in message:
+            results = [(self._reply(f"Error: Malformed tool call. {message[MALFORMED]}", {"name": "error"}), True)]
+        else:
+            results = [await self._answer(call) for call in message.get("tool_calls") or ()]
+        metrics = {"tools/call_frequency": len(results), "tools/failure_frequency": sum(bad for _, bad in results)}
+        return Step([reply for reply, _ in results], done=not results, metrics=metrics)
+
+    async def _answer(self, call: dict[str, Any]) -> tuple[Message, bool]:
+        name = call["function"]["name"]
+        address = {"name": name} | ({"tool_call_id": call["id"]} if "id" in call else {})
+        try:
+            return self._reply(await self._run(name, call["function"]["arguments"]), address), False
+        except ToolError as error:
+            return self._reply(f"Error: {error}", address), True
+
+    async def _run(self, name: str, arguments: dict[str, Any]) -> str:
+        if name not in self._by_name:
+            raise ToolError(f"There is no tool {name}. The tools are: {', '.join(self._by_name)}.")
+        tool = self._by_name[name]
+        call = asyncio.wrap_future(background.submit(_guarded(tool), arguments))
+        try:
+            done, _ = await asyncio.wait([call], timeout=self.timeout)
+        finally:
+            call.cancel()
+        if not done:
+            raise ToolError(f"{name} gave no result within {self.timeout:g} s.")
+        try:
+            result = call.result()
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except (ToolError, InputError, RunError):
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            raise ToolError(f"{type(error).__name__}: {error}") from error
+
+    def _reply(self, text: str, address: dict[str, str]) -> Message:
+        if (excess := len(text) - self.max_output_chars) > 0:
+            head = self.max_output_chars // 2
+            text = f"{text[:head]}\n[{excess} characters cut]\n{text[head + excess :]}"
+        return {"role": "tool", **address, "content": text.encode(errors="replace").decode()}
+
+
+def _guarded(tool: Tool) -> Callable[[dict[str, Any]], Any]:
+    """Calls a tool, but lets out neither ``SystemExit``, which stops an event loop, nor ``StopIteration``."""
+    stopped = f"{tool.name} stopped without a result."
+
+    def plain(arguments: dict[str, Any]) -> Any:
+        try:
+            return tool.function(**tool.convert(arguments))
+        except (SystemExit, StopIteration):
+            raise ToolError(stopped) from None
+
+    async def awaited(arguments: dict[str, Any]) -> Any:
+        try:
+            return await plain(arguments)
+        except SystemExit:
+            raise ToolError(stopped) from None
+
+    return awaited if background.is_async(tool.function) else plain
