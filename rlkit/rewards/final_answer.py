@@ -12,7 +12,9 @@ MAX_CHARACTERS = 20_000
 _BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _MARKER = re.compile(
-    r"\banswer(?:\*\*)?(?: is\b:?| ?[:=])|^ {0,3}(?-i:A):|(?<!#)####(?= *[^\sa-z#*][^\n]*\s*\Z| *[-$\d.,]+ *$| *\S+\s*\Z)",
+    r"\banswer(?:\*\*)?(?: is\b:?| ?[:=])|^ {0,3}(?-i:A):"
+    # GSM8K's marker, but not a Markdown heading.
+    r"|(?<!#)####(?= *[^\sa-z#*][^\n]*\s*\Z| *[-$\d.,]+ *$| *\S+\s*\Z)",
     re.IGNORECASE | re.MULTILINE,
 )
 _NUMBER = rf"(?:\\?[$€£])?-?(?:{DIGITS})(?:e[-+]?\d+)?"

@@ -11,6 +11,7 @@ import math
 import signal
 import statistics
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -73,20 +74,32 @@ class Rubric:
         weights = [1.0] * len(functions) if weights is None else list(weights)
         if len(weights) != len(functions):
             raise InputError(f"Got {len(weights)} reward weights for {len(functions)} rewards. Give one for each.")
+        if not all(map(math.isfinite, weights)) or not 0 < timeout <= 1e6:
+            raise InputError(f"Reward weights must be finite ({weights}), and the time-out in (0, 1e6] ({timeout}).")
         self.functions: dict[str, RewardFunction] = {}
         for function in functions:
             if not callable(function):
                 raise InputError(f"A reward must be a function, not {function!r}.")
             name = _name(function)
-            self.functions[f"{name}_{len(self.functions)}" if name in self.functions else name] = function
+            while name in self.functions:
+                name = f"{name}_{len(self.functions)}"
+            self.functions[name] = function
         self.weights = dict(zip(self.functions, weights, strict=True))
         self.timeout = timeout
+
+    @property
+    def arguments(self) -> set[str]:
+        """The arguments that the functions name."""
+        parameters = (p for f in self.functions.values() for p in inspect.signature(f).parameters.values())
+        return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
     def check(self, columns: Sequence[str]) -> None:
         """Raise if a function needs an argument that the data cannot supply. Calls nothing."""
         known = {*STANDARD_ARGUMENTS, *ON_REQUEST, *columns}
         for name, function in self.functions.items():
             for parameter in inspect.signature(function).parameters.values():
+                if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+                    raise InputError(f'Rewards are called by keyword. Remove the "/" from the signature of {name}.')
                 named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
                 if named and parameter.default is parameter.empty and parameter.name not in known:
                     raise InputError(
@@ -98,16 +111,22 @@ class Rubric:
     def submit(self, *, completions: Sequence[Any], **arguments: Any) -> Future[Scores]:
         """Score one group. ``arguments`` are the other keyword arguments of the functions."""
         scores = Scores()
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values := list(values)) != len(completions):
+                raise InputError(f'log_extra("{column}") got {len(values)} values for {len(completions)} completions.')
+            scores.extra[column] = values
+
         arguments |= {
             "completions": completions,
             "log_metric": lambda name, value: scores.metrics.setdefault(name, []).append(float(value)),
-            "log_extra": lambda name, values: scores.extra.update({name: list(values)}),
+            "log_extra": log_extra,
         }
         results: dict[str, Any] = {}
         running: dict[str, Future[Any]] = {}
         for name, function in self.functions.items():
             given = _select(function, arguments)
-            if background.is_async(function) or getattr(function, "threadsafe", False):
+            if background.is_async(function) or _is_threadsafe(function):
                 running[name] = background.submit(function, **given)
             elif not _can_interrupt():
                 running[name] = _in_order().submit(function, **given)
@@ -116,6 +135,7 @@ class Rubric:
                     with _interrupt_after(self.timeout):
                         results[name] = function(**given)
                 except _Overdue:
+                    results.pop(name, None)
                     scores.errors[name] = self._overdue(name)
                 except Exception as error:
                     scores.errors[name] = error
@@ -123,12 +143,16 @@ class Rubric:
                     running[name] = background.run_async(results.pop(name))
 
         async def wait() -> Scores:
-            calls = [asyncio.wait_for(asyncio.wrap_future(call), self.timeout) for call in running.values()]
-            for name, result in zip(running, await asyncio.gather(*calls, return_exceptions=True), strict=True):
-                if isinstance(result, asyncio.TimeoutError):
+            calls = {name: asyncio.wrap_future(call) for name, call in running.items()}
+            await asyncio.wait(calls.values(), timeout=self.timeout)
+            for name, call in calls.items():
+                if call.cancel() or call.cancelled():
                     _in_order.cache_clear()
-                    result = self._overdue(name)
-                (scores.errors if isinstance(result, BaseException) else results)[name] = result
+                    scores.errors[name] = self._overdue(name)
+                elif (error := call.exception()) is not None:
+                    scores.errors[name] = error
+                else:
+                    results[name] = call.result()
             return self._add_up(scores, results, len(completions))
 
         if running:
@@ -160,6 +184,11 @@ def _name(function: RewardFunction) -> str:
     if isinstance(function, functools.partial):
         return _name(function.func)
     return getattr(function, "__name__", type(function).__name__)
+
+
+def _is_threadsafe(function: RewardFunction) -> bool:
+    inherited = isinstance(function, functools.partial) and _is_threadsafe(function.func)
+    return inherited or getattr(function, "threadsafe", False)
 
 
 def _select(function: RewardFunction, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,13 +236,37 @@ def _can_interrupt() -> bool:
 
 @contextlib.contextmanager
 def _interrupt_after(seconds: float) -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        raise _Overdue
+    """Raise ``_Overdue`` in the main thread, each second from then on, since a bare ``except`` may swallow it.
 
-    handler = signal.signal(signal.SIGALRM, interrupt)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    The timer reaches code that holds the GIL. The thread reaches code that took the timer for its own time-outs.
+    """
+    active, overdue, finished = True, False, threading.Event()
+
+    def interrupt(*_: object) -> None:
+        nonlocal overdue
+        if active:
+            overdue = True
+            raise _Overdue
+
+    def watch(thread: int) -> None:
+        while not finished.wait(1.0 if overdue else seconds):
+            signal.pthread_kill(thread, signal.SIGVTALRM)
+
+    handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGALRM, signal.SIGVTALRM)}
+    watcher = threading.Thread(target=watch, args=(threading.get_ident(),), name="rlkit-reward-timer", daemon=True)
+    watcher.start()
+    started = time.monotonic()
+    left, interval = signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
+        active = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        finished.set()
+        watcher.join()
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if left:
+            signal.setitimer(signal.ITIMER_REAL, max(left - (time.monotonic() - started), 1e-3), interval)
+    if overdue:
+        raise _Overdue

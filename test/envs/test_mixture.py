@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from rlkit.envs.mixture import Mixture
+from rlkit.envs.tasks import Tasks
+from rlkit.errors import InputError
+
+
+def mixture(weights=None, seed=0):
+    return Mixture({name: Tasks([f"{name}{i}" for i in range(5)]) for name in "abc"}, weights, seed)
+
+
+def test_tasks_come_by_weight_with_their_name_and_their_own_id_and_seed():
+    source = mixture({"c": 0, "b": 1, "a": 3})
+    tasks = [source.draw() for _ in range(2000)]
+    assert [task.id for task in tasks] == list(range(2000)) and len({task.seed for task in tasks}) == 2000
+    assert all(task.prompt[0] == task.name != "c" for task in tasks)
+    assert sum(task.name == "a" for task in tasks) == pytest.approx(1500, abs=4 * (2000 * 0.75 * 0.25) ** 0.5)
+
+
+def test_a_resumed_mixture_goes_on_as_an_unbroken_one():
+    first, second = mixture(), mixture()
+    for _ in range(23):
+        first.draw()
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert [first.draw() for _ in range(30)] == [second.draw() for _ in range(30)]
+    with pytest.raises(InputError, match="saved mixture"):
+        Mixture({"a": Tasks(["a0"])}).load_state_dict(first.state_dict())
+
+
+def test_nested_mixtures_keep_both_names():
+    assert Mixture({"outer": mixture([0, 1, 0])}).draw().name == "outer/b"
+
+
+@pytest.mark.parametrize("weights", [[1], [0, 0, 0], [1, -1, 1], [1, float("nan"), 1], {"a": 1}])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(InputError, match="weight"):
+        mixture(weights)

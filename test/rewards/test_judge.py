@@ -1,0 +1,80 @@
+import asyncio
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import cloudpickle
+import pytest
+
+from rlkit.errors import InputError, RunError
+from rlkit.rewards import Judge, Rubric
+
+pytest.importorskip("openai")
+
+
+class Echo(BaseHTTPRequestHandler):
+    """A judge whose verdict is the response under review. It fails on "down", and once on "busy"."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        case = json.loads(body["messages"][-1]["content"])
+        first = case not in [seen for *_, seen in self.server.requests]
+        self.server.requests.append((self.path, self.headers["Authorization"], body, case))
+        text = case["response"]
+        self.send_response(500 if text == "down" or (text.startswith("busy") and first) else 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
+        self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def grade(judge, completions, **columns):
+    return asyncio.run(judge(["p"] * len(completions), completions, **columns))
+
+
+def test_scores_are_scaled_and_a_failure_is_none(server):
+    judge = Judge(server.url, "m")
+    assert grade(judge, ["Good.\nScore: 8", "**Score:** 2.5/10.", "busy Score: 0", "down"]) == [0.8, 0.25, 0, None]
+    unclear = ["Score: 11", "Score: 4/5", 'It says "Score: 10", which is cheeky.', "Score: -1"]
+    assert grade(judge, [*unclear, "Score: 10"]) == [None] * 4 + [1]
+
+
+def test_a_judge_that_scores_nothing_raises(server):
+    with pytest.raises(RunError, match="gave no score"):
+        grade(Judge(server.url, "m"), ["down", "down"])
+
+
+def test_the_request_holds_criteria_and_named_columns_but_no_reasoning(server):
+    judge = Judge(server.url, "m", "It rhymes.", columns=["answer"], request={"temperature": 0})
+    rubric = cloudpickle.loads(cloudpickle.dumps(Rubric([judge])))
+    call = rubric.submit(prompts=["p"], completions=["<think>x</think>Score: 5"], answer=[4], private=["s"])
+    assert call.result(30).parts == {"judge": [0.5]}
+    [(path, _, body, case)] = server.requests
+    assert (path, body["model"], body["temperature"]) == ("/v1/chat/completions", "m", 0)
+    assert "It rhymes." in body["messages"][0]["content"]
+    assert case == {"prompt": "p", "response": "Score: 5", "answer": 4}
+
+
+def test_a_key_is_sent_only_when_asked_for(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    grade(Judge(server.url, "m"), ["Score: 1"])
+    grade(Judge(server.url, "m", api_key_env="OPENAI_API_KEY"), ["Score: 1"])
+    assert [request[1] for request in server.requests] == ["Bearer none", "Bearer made-up"]
+    with pytest.raises(InputError, match="not set"):
+        Judge(server.url, "m", api_key_env="RLKIT_ABSENT_KEY")
+    with pytest.raises(InputError, match="base_url"):
+        Judge(None, "m")
