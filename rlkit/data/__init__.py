@@ -1,0 +1,20 @@
+"""The batch, and the ways to keep one."""
+
+from rlkit.data.batch import as_column, cat, column, from_rows, require, trim, validate
+from rlkit.data.episodes import episode_tokens, first_rows, sum_by
+from rlkit.data.storage import load_batch, save_batch
+
+__all__ = [
+    "as_column",
+    "cat",
+    "column",
+    "episode_tokens",
+    "first_rows",
+    "from_rows",
+    "load_batch",
+    "require",
+    "save_batch",
+    "sum_by",
+    "trim",
+    "validate",
+]

@@ -1,0 +1,25 @@
+"""Reductions over episodes and groups. An episode may span several rows."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+
+def sum_by(values: Tensor, ids: Tensor) -> Tensor:
+    """For each row, the sum of ``values`` over all the rows with its id. ``[N] -> [N]``, differentiable."""
+    _, index = ids.to(values.device).unique(return_inverse=True)
+    return torch.zeros_like(values).index_add(0, index, values)[index]
+
+
+def first_rows(batch: TensorDict) -> Tensor:
+    """``[N]`` bool, true for one row of each episode: the first in the batch."""
+    episodes, index = batch["episode"].unique(return_inverse=True)
+    rows = torch.arange(len(batch), device=index.device)
+    return torch.zeros_like(episodes).scatter_reduce(0, index, rows, "amin", include_self=False)[index] == rows
+
+
+def episode_tokens(batch: TensorDict) -> Tensor:
+    """``[N]``: the number of sampled tokens in each row's episode."""
+    return sum_by(batch["tokens", "sampled"].sum(1), batch["episode"])

@@ -1,0 +1,185 @@
+"""What every engine does: token ids in; token ids, log-probs and a stop reason out."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from rlkit.errors import InputError
+from rlkit.models import Policy
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. Nothing else applies: the model's ``generation_config.json`` gives only end tokens.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_p: Keep the likeliest tokens that together reach this probability.
+        top_k: Keep this many tokens; 0 keeps all.
+        stop: Strings that end a turn. The token that completes one is kept.
+        stop_token_ids: Tokens that end a turn, beside the model's own.
+        ignore_eos: Do not stop at the model's own end tokens.
+    """
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"temperature must be 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if self.top_k < 0:
+            raise InputError(f"top_k must be 0 (no cut) or more, not {self.top_k}.")
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if "" in self.stop:
+            raise InputError("A stop string cannot be empty.")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One turn to sample. The object is its own handle.
+
+    Attributes:
+        prompt: Token ids.
+        max_tokens: The most tokens to draw, the stop token included.
+        seed: Names the request's random stream; below ``2**63``.
+        sampling: How to draw.
+        continues: A later request may extend this one, so its cache is worth keeping.
+    """
+
+    prompt: Sequence[int]
+    max_tokens: int
+    seed: int = 0
+    sampling: Sampling = Sampling()
+    continues: bool = False
+
+
+@dataclass
+class Generation:
+    """The answer to a request.
+
+    Attributes:
+        ids: The tokens drawn, the stop token included.
+        log_probs: Under the distribution that each was really drawn from: tempered, and cut.
+        versions: The policy version that drew each.
+        stop_reason: ``"stop"`` or ``"length"``.
+    """
+
+    ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    stop_reason: str = ""
+
+
+Finished = list[tuple[Request, Generation]]
+
+
+class Engine(ABC):
+    """Samples from a copy of a policy's weights. Its caller drives it: ``add`` requests, then ``step``.
+
+    Attributes:
+        version: The policy version that the engine holds; ``None`` while it holds none.
+        follows: Whether ``step`` syncs by itself. Switch it off where another thread may be in the middle of an
+            update, and call ``sync`` when it is not.
+        end_tokens: Every end token of the tokenizer, the config and the generation config.
+        context_length: The most tokens of a prompt and its completion together, if there is a limit.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.version: int | None = None
+        self.follows = True
+        self.context_length = policy.backbone.context_length
+        model = policy.causal_lm
+        self.end_tokens: set[int] = set()
+        for source in (policy.tokenizer, model.config.get_text_config(), getattr(model, "generation_config", None)):
+            ids = getattr(source, "eos_token_id", None)
+            self.end_tokens.update([ids] if isinstance(ids, int) else ids or ())
+
+    def add(self, request: Request) -> None:
+        """Queue a request."""
+        if not len(request.prompt) or request.max_tokens < 1:
+            raise InputError("A request needs at least one prompt token, and max_tokens of at least 1.")
+        if self.context_length and len(request.prompt) + request.max_tokens > self.context_length:
+            raise InputError(
+                f"{len(request.prompt)} prompt tokens and {request.max_tokens} more do not fit the model's "
+                f"context of {self.context_length}."
+            )
+        if request.sampling.stop and self.policy.tokenizer is None:
+            raise InputError("Stop strings need a tokenizer. Pass one to Policy.")
+        self._add(request)
+
+    def step(self) -> Finished:
+        """Work for a short while, and return the requests that finished."""
+        if self.follows:
+            self.sync()
+        return self._step()
+
+    def sync(self) -> None:
+        """Load the policy's weights if its version has changed."""
+        if self.version != (version := self.policy.version):
+            self.version = None
+            self._load_weights()
+            self.version = version
+
+    def generate(self, requests: Sequence[Request]) -> list[Generation]:
+        """Answer some requests, on an engine that has no others."""
+        done: dict[Request, Generation] = {}
+        distinct = dict.fromkeys(requests)
+        try:
+            for request in distinct:
+                self.add(request)
+            while len(done) < len(distinct):
+                done.update(self.step())
+        finally:
+            for request in distinct.keys() - done.keys():
+                self.abort(request)
+        return [done[request] for request in requests]
+
+    def stop_reason(self, request: Request, ids: Sequence[int]) -> str:
+        """Why a request ends with the last of ``ids``; empty if it goes on."""
+        sampling = request.sampling
+        if ids[-1] in sampling.stop_token_ids or (ids[-1] in self.end_tokens and not sampling.ignore_eos):
+            return "stop"
+        if sampling.stop:
+            # A token holds at least one byte. One more token keeps a leading space from being dropped.
+            reach = max(len(string.encode()) for string in sampling.stop) + 1
+            text = self.policy.tokenizer.decode(ids[-reach:], clean_up_tokenization_spaces=False)
+            if any(string in text for string in sampling.stop):
+                return "stop"
+        return "length" if len(ids) >= request.max_tokens else ""
+
+    @abstractmethod
+    def abort(self, request: Request) -> None:
+        """Drop a request, if it is still there."""
+
+    def rest(self) -> None:  # noqa: B027
+        """No request is open and the learner is about to work: give back what memory is cheap to take again."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of processes and connections."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _add(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _step(self) -> Finished: ...
+
+    @abstractmethod
+    def _load_weights(self) -> None:
+        """Take ``policy.named_weights()``. Running requests keep their cache; no new one may read an older cache."""

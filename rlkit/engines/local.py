@@ -1,0 +1,78 @@
+"""The engine that needs nothing but torch."""
+
+from __future__ import annotations
+
+import torch
+
+from rlkit.engines.engine import Engine, Finished, Request
+from rlkit.engines.plain_decoder import PlainDecoder
+from rlkit.engines.prefill import cache_shape
+from rlkit.engines.snapshot import Snapshot
+from rlkit.engines.tree_decoder import TreeDecoder
+from rlkit.errors import InputError
+from rlkit.models import Policy
+from rlkit.models.machine import total_memory
+
+
+class LocalEngine(Engine):
+    """Decodes in this process, on the policy's device, with shared prefixes and continuous batching.
+
+    Args:
+        policy: The engine keeps a copy of its weights, and renews it when the policy's version has changed.
+        memory_budget: Bytes for keys and values; a quarter of the device's memory by default. Requests that do
+            not fit wait for others to finish.
+        max_rows: The most rows to decode at once; 256 on a CPU and 1,024 on a GPU by default.
+    """
+
+    def __init__(self, policy: Policy, memory_budget: int | None = None, max_rows: int | None = None) -> None:
+        super().__init__(policy)
+        on_gpu = policy.device.type == "cuda"
+        max_rows = (1024 if on_gpu else 256) if max_rows is None else max_rows
+        if max_rows < 1:
+            raise InputError(f"max_rows must be at least 1, not {max_rows}.")
+        shape = cache_shape(policy)
+        self.snapshot = Snapshot(policy, fast=shape is not None)
+        self.decoder: TreeDecoder | PlainDecoder
+        if shape is None:
+            self.decoder = PlainDecoder(self.snapshot, max_rows, self.stop_reason)
+        else:
+            # Experts and length-dependent RoPE branch on the device's values, which a graph cannot record.
+            branches = policy.backbone.rope_limit or any("expert" in name for name, _ in policy.named_parameters())
+            budget = total_memory(policy.device) // 4 if memory_budget is None else memory_budget
+            self.decoder = TreeDecoder(self.snapshot, shape, budget, max_rows, graphs=on_gpu and not branches)
+        self._waiting: dict[Request, None] = {}
+
+    @torch.inference_mode()
+    def abort(self, request: Request) -> None:
+        self._waiting.pop(request, None)
+        self.decoder.retire({request})
+
+    @torch.inference_mode()
+    def rest(self) -> None:
+        self.decoder.rest()
+        if self.policy.device.type == "cpu" and self.follows:  # It would be packed anew after the update anyway.
+            self.snapshot.clear()
+            self.version = None
+
+    def _add(self, request: Request) -> None:
+        self.decoder.check(request)
+        self._waiting[request] = None
+
+    def _load_weights(self) -> None:
+        self.snapshot.load(self.policy.named_weights())
+
+    @torch.inference_mode()
+    def _step(self) -> Finished:
+        assert self.version is not None, "call sync() before step() on an engine that does not follow its policy"
+        finished = []
+        for stream, tokens, log_probs in self.decoder.advance(self._waiting, self.version):
+            generation = stream.generation
+            for token, log_prob in zip(tokens, log_probs, strict=True):
+                stream.append(token, log_prob, self.version)
+                generation.stop_reason = self.stop_reason(stream.request, generation.ids)
+                if generation.stop_reason:
+                    finished.append((stream.request, generation))
+                    break
+        if finished:
+            self.decoder.retire({request for request, _ in finished})
+        return finished

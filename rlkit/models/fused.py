@@ -1,0 +1,121 @@
+"""Faster and smaller forms of three stock operations, for a twin's modules.
+
+A module is replaced only if its ``forward`` is the very code of Llama's, which most architectures copy.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from rlkit.models import kernels
+
+
+def is_like(module: nn.Module, stock: type[nn.Module]) -> bool:
+    """Whether calling ``module`` runs the same code as the ``forward`` of ``stock``."""
+    return "forward" not in vars(module) and _code(type(module)) == _code(stock)
+
+
+@functools.cache
+def _code(kind: type[nn.Module]) -> object:
+    code = getattr(kind.forward, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)
+
+
+def is_swiglu(module: nn.Module) -> bool:
+    """Whether ``module`` computes ``down_proj(silu(gate_proj(x)) * up_proj(x))``."""
+    return is_like(module, LlamaMLP) and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
+
+
+def fuse(module: Any, dtype: torch.dtype) -> None:
+    """Give a twin's module its fast ``forward``, if it has one. ``dtype`` is that of matrix products."""
+    # Weights are looked up at each call, because FSDP swaps them around the forward pass.
+    weights, children = module._parameters, module._modules
+    if is_like(module, nn.Linear) and dtype == torch.float32 and "weight" in weights:
+        module.forward = lambda x: _linear(x, weights["weight"], weights["bias"])
+    elif is_like(module, LlamaRMSNorm) and "weight" in weights:
+        epsilon = module.variance_epsilon
+        module.forward = lambda x: _rms_norm(x, weights["weight"], epsilon, dtype)
+    elif is_swiglu(module):
+        gate, up, down = (children[name] for name in ("gate_proj", "up_proj", "down_proj"))
+        module.forward = lambda x: down(_SwiGLU.apply(gate(x), up(x)))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Linear.apply(x, weight, bias) if kernels.prefers_onednn(x) else F.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return kernels.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            kernels.linear(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            kernels.linear(rows.T, x.reshape(-1, x.shape[-1]).T) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+    if x.is_cpu:
+        return _RMSNorm.apply(x, weight, epsilon).to(dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon).to(dtype)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """torch fuses this on a GPU only. The stock form keeps twice the memory and makes twice the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        unit = x * scale
+        product = grad * unit
+        along = (product @ weight.float()).unsqueeze(-1).div_(-x.shape[-1])
+        d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return unit.mul_(along).addcmul_(grad, weight).mul_(scale), d_weight, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Does not keep the activation's output for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+
+
+def fuse_for_decoding(module: Any) -> None:
+    """As ``fuse``, without autograd, for weights from ``kernels.pack``. With few rows, each call counts."""
+    weights, children = module._parameters, module._modules
+    if is_like(module, nn.Linear):
+        module.forward = lambda x: kernels.linear(x, weights["weight"], weights["bias"])
+    elif is_like(module, LlamaRMSNorm):
+        epsilon = module.variance_epsilon
+        module.forward = lambda x: torch.rms_norm(x, x.shape[-1:], weights["weight"], epsilon)
+    elif is_swiglu(module):
+        gate, up, down = (children[name] for name in ("gate_proj", "up_proj", "down_proj"))
+        module.forward = lambda x: down.forward(F.silu(gate.forward(x), inplace=True).mul_(up.forward(x)))

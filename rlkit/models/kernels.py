@@ -1,0 +1,114 @@
+"""Every private torch operator that rlkit calls. Each is tested against the public operation that it replaces."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_ONEDNN_TYPES = {torch.float32} if _ONEDNN else set()
+if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    _ONEDNN_TYPES.add(torch.bfloat16)
+
+
+def cpu_has_fast_bfloat16() -> bool:
+    """Without these instructions, bf16 is many times slower than fp32."""
+    return torch.bfloat16 in _ONEDNN_TYPES and torch.cpu._is_avx512_bf16_supported()
+
+
+def prefers_onednn(x: Tensor) -> bool:
+    """torch sends fp32 products to MKL, which reaches half of oneDNN's rate on AMD's AVX-512 processors."""
+    return _ONEDNN and x.is_cpu and x.dtype == torch.float32
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear`` without autograd. ``weight`` may come from ``pack``."""
+    if weight.is_mkldnn or (prefers_onednn(x) and x.numel()):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of a weight matrix, laid out for products with few rows."""
+    if weight.is_cpu and dtype in _ONEDNN_TYPES:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), 32)
+    return weight.to(dtype, copy=True)
+
+
+def flash_cpu(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Attention ``[B, H, Q, D]`` and its log-sum-exp ``[B, H, Q]``, without autograd."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, attn_mask=bias, scale=scale)
+
+
+def flash_cpu_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of q, k and v. Given the ``out`` and ``lse`` over more keys, it returns these keys' share."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, q, k, v, out, lse, 0.0, causal, scale=scale
+    )
+
+
+@functools.cache
+def has_flash_cuda(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether ``flash_cuda`` can take such inputs."""
+    return (
+        device.type == "cuda"
+        and dtype == torch.bfloat16
+        and head_size % 8 == 0
+        and head_size <= 256
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def flash_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    longest: tuple[int, int],
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    k_used: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Variable-length attention ``[tokens, H, D]``, with autograd, and its log-sum-exp ``[H, tokens]``.
+
+    With ``causal``, a sequence's queries are the last of its keys.
+    """
+    left, right = (None, None) if window is None else (window - 1, 0)
+    return torch.ops.aten._flash_attention_forward(
+        *(q, k, v, q_starts, k_starts, *longest, 0.0, causal, False),
+        scale=scale,
+        window_size_left=left,
+        window_size_right=right,
+        seqused_k=k_used,
+    )[:2]
+
+
+def fused_on_gpu(function: Function) -> Function:
+    """Compile a function of pointwise operations and reductions when its first argument is on a GPU.
+
+    On a CPU, compiling needs a C++ compiler and takes longer than a short run saves.
+    """
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+
+    @functools.wraps(function)
+    def call(first: Tensor, *rest: Any) -> Any:
+        large = first.is_cuda and first.numel() >= 2**18
+        return (compiled() if large else function)(first, *rest)
+
+    return cast(Function, call)

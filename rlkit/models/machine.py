@@ -1,0 +1,55 @@
+"""The device and number format that suit this machine."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+
+import psutil
+import torch
+
+from rlkit.errors import InputError
+from rlkit.models.kernels import cpu_has_fast_bfloat16
+
+
+def choose_device(device: str | torch.device = "auto") -> torch.device:
+    """This process's GPU if there is one, else the CPU."""
+    if device == "auto":
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {device!r}: {error}") from error
+
+
+def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
+    """The format of matrix products: bfloat16 where the processor has instructions for it."""
+    name = str(dtype).removeprefix("torch.")
+    if name == "auto":
+        if device.type == "cuda":
+            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            fast = device.type == "cpu" and cpu_has_fast_bfloat16()
+        return torch.bfloat16 if fast else torch.float32
+    if name not in ("float32", "bfloat16"):
+        raise InputError(f"The dtype must be auto, float32 or bfloat16, not {name}.")
+    return getattr(torch, name)
+
+
+def total_memory(device: torch.device) -> int:
+    """Bytes. Budgets come from the total and not from what is free, so that a run can be repeated exactly."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors' memory. By default it unmaps them, and each new one faults its pages in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**30)
+        mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,164 @@
+"""A causal language model as a policy."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoModelForCausalLM
+
+from rlkit.data import require
+from rlkit.errors import InputError
+from rlkit.models import lora as adapters
+from rlkit.models.backbone import Backbone, States
+from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
+from rlkit.models.lora import LoRA
+from rlkit.models.machine import choose_device, choose_dtype
+from rlkit.models.probe import find_head
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a policy makes of a batch: ``[N, T]`` in fp32 on its device, 0 where a token was not sampled."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    states: States
+
+
+class Policy(nn.Module):
+    """Scores batches with a ``transformers`` causal LM, and tells engines when its weights have changed.
+
+    Trainable weights are converted to fp32, so that any optimiser is safe. The model is otherwise left as it is.
+
+    Args:
+        model: The model, with or without a peft LoRA adapter.
+        tokenizer: Needed to collect and to export, not to score.
+        dtype: The format of matrix products: ``"auto"``, ``"float32"`` or ``"bfloat16"``. By default, bfloat16
+            if the model is stored in it, else float32.
+
+    Attributes:
+        version: Rises whenever a torch optimiser steps the weights, and on ``mark_updated``.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, dtype: str | torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model, self.tokenizer = model, tokenizer
+        self.dtype = prepare_weights(model, dtype)
+        self.head = find_head(self.causal_lm)
+        if self.head is None:
+            self.backbone = Backbone(self.causal_lm, self.dtype, plain="it computes its logits in its own way")
+        else:
+            self.backbone = Backbone(self.causal_lm.base_model, self.dtype)
+        self.version = 0
+        self.register_load_state_dict_post_hook(_loaded)
+        _policies.add(self)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        **options: Any,
+    ) -> Policy:
+        """Load a model and its tokenizer from the hub or a folder. A saved LoRA adapter goes on training.
+
+        Args:
+            name: The hub id or the folder.
+            device: By default a GPU, if there is one.
+            dtype: The format of matrix products. ``"auto"`` is bfloat16 where the processor is fast at it.
+            lora: Train a new adapter, and freeze the model.
+            gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
+            options: For ``AutoModelForCausalLM.from_pretrained``.
+        """
+        device = choose_device(device)
+        dtype = choose_dtype(dtype, device)
+        model = load_model(AutoModelForCausalLM, name, device, dtype, lora, gradient_checkpointing, **options)
+        return cls(model, load_tokenizer(name, **options), dtype)
+
+    @property
+    def causal_lm(self) -> Any:
+        """The ``transformers`` model, inside peft's wrapper if there is one."""
+        return adapters.unwrap(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def mark_updated(self) -> None:
+        """Tell engines that the weights were changed by something other than a torch optimiser."""
+        self.version += 1
+
+    def forward(self, batch: TensorDict, **options: Any) -> Scores:
+        """Score the sampled tokens in one pass, under the full softmax at each row's temperature.
+
+        Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length`` and ``temperature``.
+        ``options`` go to ``Backbone.read``.
+        """
+        require(batch, [("tokens", "id"), ("tokens", "sampled"), "length", "temperature"], "Policy")
+        if not (batch["temperature"] > 0).all():
+            raise InputError("Rows drawn at temperature 0 have no log-probs to learn from. Use a temperature above 0.")
+        sampled = batch["tokens", "sampled"]
+        rows, positions = sampled.nonzero().to(self.device).unbind(1)
+        token = batch["tokens", "id"][sampled].to(self.device)
+        temperatures, kind = (x.to(self.device) for x in batch["temperature"].float().unique(return_inverse=True))
+        states = self.backbone.read(batch, **options)
+        # Siblings that have not parted yet share a state, and so its logits.
+        distinct, state = (states.before(sampled) * len(temperatures) + kind[rows]).unique(return_inverse=True)
+        hidden = states.hidden.index_select(0, distinct // len(temperatures))
+        temperature = temperatures[distinct % len(temperatures)]
+        if self.head is None or not len(token):
+            log_probs = (hidden.float() / temperature[:, None]).log_softmax(-1)
+            finite = log_probs.clamp(min=torch.finfo(torch.float32).min)
+            values = log_probs[state, token], -(finite.exp() * finite).sum(-1)[state]
+        else:
+            values = self.head.score(hidden, temperature, state, token, self.dtype)
+        zeros = torch.zeros(sampled.shape, device=self.device)
+        log_prob, entropy = (zeros.index_put((rows, positions), value) for value in values)
+        return Scores(log_prob, entropy, states)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """What an engine loads: each parameter under its ``transformers`` name, with any adapter added in.
+
+        Tied weights come once. The tensors may be the live ones: copy them before the next update.
+        """
+        return adapters.merged_weights(self.causal_lm)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
+        """Write what ``from_pretrained`` opens. With LoRA that is the adapter or, with ``merge``, a whole model."""
+        adapters.save(self.model, folder, merge)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _policies.add(self)
+
+
+_policies: weakref.WeakSet[Policy] = weakref.WeakSet()
+
+
+def _loaded(policy: Policy, _: object) -> None:
+    policy.mark_updated()
+
+
+def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A tensor's own version counter will not do: fused AdamW leaves it alone."""
+    stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    for policy in list(_policies):
+        if any(weight.requires_grad and id(weight) in stepped for weight in policy.parameters()):
+            policy.mark_updated()
+
+
+register_optimizer_step_post_hook(_stepped)

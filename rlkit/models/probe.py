@@ -1,0 +1,70 @@
+"""Finds out, by trying, whether a model gives its own results on the fast path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.models.attention import IMPLEMENTATION
+from rlkit.models.head import Head
+from rlkit.models.tree import PrefixTree
+from rlkit.models.tree_attention import TreeAttention
+from rlkit.models.twin import twin
+
+_ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
+
+
+@torch.no_grad()
+def why_no_tree(body: Any) -> str | None:
+    """The reason that ``body``, a model without its head, cannot run on a prefix tree; ``None`` if it can."""
+    config = body.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or any(isinstance(module, nn.Conv1d) for module in body.modules()):
+        return f"it has {', '.join(sorted(kinds)) or 'convolution'} layers"
+    # A window shorter than the rows shows whether it was read rightly.
+    settings = {"sliding_window": 3} if getattr(config, "sliding_window", None) else {}
+    tree = PrefixTree(list(_ROWS))
+    try:
+        fast = twin(body, _attn_implementation_internal=IMPLEMENTATION, **settings)
+        got = fast(**TreeAttention(tree, body.device, body.dtype).inputs(), use_cache=False).last_hidden_state
+        plain = twin(body, _attn_implementation_internal="eager", **settings)
+        expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False).last_hidden_state
+    except NotImplementedError as error:
+        return str(error)
+    except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
+        return f"it does not take a custom attention function ({type(error).__name__}: {error})"
+    return None if _close(got[0][tree.index], expected, body.dtype) else "its results differ on a prefix tree"
+
+
+@torch.no_grad()
+def find_head(model: Any) -> Head | None:
+    """The model's output layer, if its logits are exactly ``Head`` applied to the last hidden state."""
+    if type(model.get_output_embeddings()) is not nn.Linear or model.base_model is model:
+        return None
+    plain, seen = twin(model), {}
+
+    def spread(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        """Large products, so that any cap or scale shows."""
+        seen["input"] = inputs[0]
+        seen["products"] = torch.linspace(-100, 100, output.shape[-1]).to(output).expand_as(output)
+        return seen["products"].clone()
+
+    plain.get_output_embeddings().register_forward_hook(spread)
+    plain.base_model.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0]))
+    logits = plain(input_ids=torch.tensor(_ROWS[:1], device=model.device), use_cache=False).logits
+    head = Head.of(model)
+    if len(seen) == 3 and _close(seen["input"], seen["hidden"], model.dtype):
+        return head if _close(head.finish(seen["products"]), logits, model.dtype) else None
+    return None
+
+
+def _close(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    exact = dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    if got.shape != expected.shape:
+        return False
+    errors = (got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    # The mean, because in bf16 rounding alone can send one token to another expert.
+    return bool(errors.mean() <= (1e-4 if exact else 0.08))

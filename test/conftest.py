@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tiny import tiny_model, tiny_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny Llama with its tokenizer, for ``from_pretrained`` and ``--model``."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model(initializer_range=0.05).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
