@@ -87,10 +87,14 @@ def _stated(statement: str) -> list[str]:
     line, _, rest = statement.partition("\n")
     if line in ("$$", "\\["):
         return _run(statement, 0)
+    if line.lower().startswith("not "):
+        return [""]
     if not _VALUE.search(line):
         return [line] if line[-1:] != ":" else _run(rest, 0)
     if _is_formula(line):
-        return [line, *_run("0\n" + rest, 0)[1:]]
+        following = rest.strip().partition("\n")[0]
+        listed = _run("0\n" + rest, 0)[1:] if _is_formula(following) or _DOUBT.match(following) else []
+        return [re.sub(r"^([\d.,]+)!$", r"\1", line), *listed]  # Outside LaTeX, "18!" is an exclamation.
     if "=" in _VALUE.sub("", line) and not _DOUBT.search(line):
         statement = statement[line.rindex("=") + 1 :]
     return _run(statement, 0)

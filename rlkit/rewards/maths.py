@@ -16,6 +16,7 @@ MAX_ANSWER_CHARACTERS = 1_000
 MAX_CANDIDATES = 20
 
 _WRAPPED = re.compile(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]|\\(?:text|textbf|mathbf|mathrm)\{([^{}]+)\}", re.DOTALL)
+_SENTENCE = re.compile(r"(?: [a-z]{2,}){2} .*\.$")
 _SPACE = re.compile(r"\\q?quad|\\[ ;:]|~|\s")
 _HIDDEN_NUMBER = re.compile(r"\\(?:text\w*|math(?:rm|bf|it)|mbox)\s*\{[^{}]*\d")
 
@@ -40,7 +41,8 @@ def _result(solution: str) -> str:
     solution = solution.replace("−", "-")
     if "####" in solution and "\\boxed" not in solution:
         return _bare(solution.rpartition("####")[2])
-    return ", ".join(dict.fromkeys(map(_bare, marked_answers(solution) or [solution])))
+    answers = final_answers(solution) if _SENTENCE.search(solution) else marked_answers(solution) or [solution]
+    return ", ".join(dict.fromkeys(map(_bare, answers)))
 
 
 def _bare(answer: str) -> str:
@@ -52,6 +54,7 @@ def _bare(answer: str) -> str:
             answer = wrapped[wrapped.lastindex or 0]
     if re.fullmatch(r"[1-9]\d{0,2}( \d{3})+", answer):
         return answer.replace(" ", "")
+    answer = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", answer)
     # LaTeX would read numbers that stand side by side as one.
     return answer.replace(" ", ", ") if re.fullmatch(r"[\d.]+( [\d.]+)+", answer) else answer
 
