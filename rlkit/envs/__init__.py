@@ -1,7 +1,21 @@
 """Tasks and episodes, in messages."""
 
-from rlkit.envs.builtin import BUILT_IN
+from collections.abc import Callable
+
+from rlkit.envs.adapters.gymnasium import GymEnv, gym_tasks
+from rlkit.envs.adapters.reasoning_gym import reasoning_gym_tasks
+from rlkit.envs.adapters.textarena import TextArenaEnv, textarena_tasks
+from rlkit.envs.builtin.arithmetic import arithmetic
+from rlkit.envs.builtin.calculator import calculator, calculator_demonstrations
+from rlkit.envs.builtin.countdown import countdown
+from rlkit.envs.builtin.guess_number import guess_number
+from rlkit.envs.builtin.instructions import instructions
+from rlkit.envs.builtin.published import code, gsm8k, math
+from rlkit.envs.builtin.unit_tests import unit_test_reward
+from rlkit.envs.check import check_env
 from rlkit.envs.env import Env, Message, Prompt, Step, Task, TaskSource
+from rlkit.envs.files import read_rows
+from rlkit.envs.mixture import Mixture
 from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools import TOOLS
 from rlkit.envs.tools.mcp_tools import MCPTools
@@ -10,20 +24,44 @@ from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.envs.tools.tool import Tool, ToolError
 from rlkit.envs.tools.tool_env import ToolEnv
 
+BUILT_IN: dict[str, Callable[..., Tasks]] = {
+    "arithmetic": arithmetic,
+    "calculator": calculator,
+    "code": code,
+    "countdown": countdown,
+    "gsm8k": gsm8k,
+    "guess_number": guess_number,
+    "instructions": instructions,
+    "math": math,
+    "reasoning_gym": reasoning_gym_tasks,
+    "textarena": textarena_tasks,
+}
+"""The tasks that ``--env NAME`` selects. Each is called as ``make(split="train" or "test", seed=0, **options)``."""
+
 __all__ = [
     "BUILT_IN",
     "TOOLS",
     "Env",
+    "GymEnv",
     "MCPTools",
     "Message",
+    "Mixture",
     "Prompt",
     "Sandbox",
     "Step",
     "Task",
     "TaskSource",
     "Tasks",
+    "TextArenaEnv",
     "Tool",
     "ToolEnv",
     "ToolError",
+    "calculator_demonstrations",
+    "check_env",
+    "gym_tasks",
     "python_tool",
+    "read_rows",
+    "reasoning_gym_tasks",
+    "textarena_tasks",
+    "unit_test_reward",
 ]

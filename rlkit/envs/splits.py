@@ -1,4 +1,4 @@
-"""Train and test splits of generated problems."""
+"""Train and test splits of the built-in tasks."""
 
 from __future__ import annotations
 
@@ -22,11 +22,16 @@ def is_train(split: str) -> bool:
     return split == "train"
 
 
+def held_out(key: Any) -> bool:
+    """Whether a problem belongs to the test split: one in ten, by a hash of the key's ``repr``."""
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()) % _HELD_OUT_ONE_IN == 0
+
+
 def generate(sample: Callable[[random.Random], tuple[Any, Row]], split: str, seed: int, size: int) -> list[Row]:
     """Distinct rows of one split: ``size`` for training, or the fixed test set. Fewer if the problems run out.
 
-    ``sample`` returns a key and a row. A hash of the key's ``repr`` picks the split, so rows with the same key, such
-    as one sum in either order, never fall on both sides, whatever the seed.
+    ``sample`` returns a key and a row. The key picks the split, so rows with the same key, such as one sum in
+    either order, never fall on both sides, whatever the seed.
     """
     train = is_train(split)
     if size < 1:
@@ -36,9 +41,8 @@ def generate(sample: Callable[[random.Random], tuple[Any, Row]], split: str, see
     misses = 0
     while len(rows) < (size if train else TEST_SIZE) and misses < _PATIENCE:
         key, row = sample(rng)
-        held_out = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()) % _HELD_OUT_ONE_IN == 0
         misses += 1
-        if held_out != train and repr(row) not in rows:
+        if held_out(key) != train and repr(row) not in rows:
             rows[repr(row)], misses = row, 0
     if not rows:
         raise InputError(f"These options give too few distinct problems for a {split} split. Make the task larger.")

@@ -1,0 +1,86 @@
+"""Tasks on published datasets, or on your own files of the same kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlkit.envs.builtin.unit_tests import unit_test_reward
+from rlkit.envs.files import PROMPT_COLUMNS, Rows, Source, read_rows
+from rlkit.envs.splits import Row, as_tasks, held_out, is_train
+from rlkit.envs.tasks import Tasks
+from rlkit.envs.tools.sandbox import Sandbox
+from rlkit.errors import InputError
+from rlkit.rewards import math_answer
+
+_BOXED = "Reason step by step, and put the final answer in \\boxed{}."
+_QUESTION = (*PROMPT_COLUMNS, "text")
+
+
+def gsm8k(split: str = "train", seed: int = 0, *, data: Source | None = None, test_data: Source | None = None) -> Tasks:
+    """Grade-school word problems (Cobbe et al., 2021)."""
+    return _maths(_read("openai/gsm8k:main", split, data, test_data), split, seed)
+
+
+def math(split: str = "train", seed: int = 0, *, data: Source | None = None, test_data: Source | None = None) -> Tasks:
+    """Competition problems from MATH (Hendrycks et al., 2021)."""
+    return _maths(_read("DigitalLearningGmbH/MATH-lighteval", split, data, test_data), split, seed)
+
+
+def code(
+    split: str = "train",
+    seed: int = 0,
+    *,
+    data: Source | None = None,
+    test_data: Source | None = None,
+    timeout: float = 10.0,
+) -> Tasks:
+    """Python functions against unit tests, by default those of MBPP (Austin et al., 2021).
+
+    ``tests`` is a program, or a list of assertions. Of a list of several, the prompt shows the first.
+    """
+    reward = unit_test_reward(Sandbox(timeout=timeout))
+    rows = []
+    for origin, row in _read("google-research-datasets/mbpp:full", split, data, test_data):
+        prompt, tests = _cell(origin, row, _QUESTION), _cell(origin, row, ("tests", "test_list"))
+        tests = [tests] if isinstance(tests, str) else tests
+        try:
+            program = "\n".join([row.get("test_setup_code") or "", *tests])
+            compile(program, "tests", "exec")
+        except (SyntaxError, TypeError) as error:
+            raise InputError(f"{origin}: the tests are not Python source ({error}). Mend or remove the row.") from None
+        if len(tests) > 1 and isinstance(prompt, str):
+            prompt += f"\nIt must pass this test, among others:\n{tests[0]}"
+        rows.append({"prompt": prompt, "tests": program})
+    return as_tasks(rows, split, seed, rewards=[reward], system_prompt="Reply with one block of Python code.")
+
+
+def _maths(found: Sequence[tuple[str, Row]], split: str, seed: int) -> Tasks:
+    rows = [
+        {"prompt": _cell(origin, row, _QUESTION), "answer": _cell(origin, row, ("answer", "solution"))}
+        for origin, row in found
+    ]
+    return as_tasks(rows, split, seed, rewards=[math_answer], system_prompt=_BOXED)
+
+
+def _read(hub_id: str, split: str, data: Source | None, test_data: Source | None) -> list[tuple[str, Row]]:
+    """A split's rows, each with its origin. ``data`` without ``test_data`` is divided between the splits."""
+    own = test_data if test_data is not None and not is_train(split) else data
+    rows = read_rows(hub_id, "train" if is_train(split) else "test") if own is None else read_rows(own)
+    if not isinstance(rows, Rows):
+        raise InputError("A built-in task takes a file or a list, not a stream. Give the stream to Tasks instead.")
+    found = [(rows.origin(index), row) for index, row in enumerate(rows)]
+    if data is not None and test_data is None:
+        found = [(at, row) for at, row in found if held_out(_cell(at, row, _QUESTION)) != is_train(split)]
+        if not found:
+            raise InputError(f"{rows.name} has too few rows to give a {split} split. Add rows, or pass test_data.")
+    return found
+
+
+def _cell(origin: str, row: Row, names: Sequence[str]) -> Any:
+    cells = {str(column).strip().lower(): value for column, value in row.items()}
+    for name in names:
+        value = cells.get(name)
+        if (value.strip() if isinstance(value, str) else value) not in (None, "", []):
+            return value
+    raise InputError(f"{origin}: no value for {' or '.join(names)} (columns: {', '.join(cells)}). Add or rename one.")
