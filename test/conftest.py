@@ -1,7 +1,6 @@
 import pytest
 import torch
 from hypothesis import settings
-
 from tiny import tiny_model, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -129,7 +129,9 @@ def plain_scores(model, batch):
 def gradient(module, loss=None):
     """The gradient as one vector: of ``loss`` if given, else what the parameters hold."""
     weights = [weight for weight in module.parameters() if weight.requires_grad]
-    grads = [weight.grad for weight in weights] if loss is None else torch.autograd.grad(loss, weights, allow_unused=True)
+    grads = (
+        [weight.grad for weight in weights] if loss is None else torch.autograd.grad(loss, weights, allow_unused=True)
+    )
     return torch.cat([(torch.zeros_like(w) if g is None else g).flatten() for w, g in zip(weights, grads, strict=True)])
 
 

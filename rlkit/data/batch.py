@@ -23,7 +23,8 @@ _ID_KEYS = ("group", "episode", "part")
 _FLOAT_KEYS = ("temperature", "reward")
 _FLOAT_GROUPS = ("rewards", "metrics")
 RESERVED = frozenset(
-    {"tokens", "length", "stop_reason", "completion", "prompt", "turns", "task", *_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
+    {"tokens", "length", "stop_reason", "completion", "prompt", "turns", "task", "masked", "loss_weight", "priority"}
+    | {*_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
 )
 """Keys that rlkit writes. A task's column of such a name is kept as ``task_<name>``."""
 

@@ -36,7 +36,9 @@ class PrefixCache:
         """The entry that shares most with ``tokens``, and how much. In sorted order it is a neighbour."""
         place = bisect.bisect(self._sorted, tokens.tobytes())
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
-        length, key = max(((common_prefix(self._entries[key].tokens, tokens), key) for key in neighbours), default=(0, b""))
+        length, key = max(
+            ((common_prefix(self._entries[key].tokens, tokens), key) for key in neighbours), default=(0, b"")
+        )
         if not length:
             return None, 0
         self._entries[key] = self._entries.pop(key)

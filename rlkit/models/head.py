@@ -47,7 +47,9 @@ class Head:
         """
         with torch.autocast(hidden.device.type, enabled=False):
             weight, bias = self.linear.weight, self.linear.bias
-            log_prob, entropy = _Score.apply(hidden.to(dtype), weight, bias, 1 / temperature[:, None], state, token, self)
+            log_prob, entropy = _Score.apply(
+                hidden.to(dtype), weight, bias, 1 / temperature[:, None], state, token, self
+            )
         return log_prob, entropy[state]
 
 

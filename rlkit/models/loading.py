@@ -45,7 +45,8 @@ def load_model(
     if os.path.isdir(base):  # An adapter records this, and may be opened from another folder.
         model.name_or_path = os.path.abspath(base)
     if gradient_checkpointing:
-        model.gradient_checkpointing_enable()
+        # transformers is renaming this method; the supported versions span both names.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     if saved:
         return adapters.load(model, name)
     return lora.add_to(model) if lora else model

@@ -23,12 +23,15 @@ def default_token_budget(backbone: Backbone, batch: TensorDict) -> int:
     inner = getattr(config, "intermediate_size", None)
     per_layer = (10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * (backbone.dtype.itemsize + 1)
     layers = config.num_hidden_layers
-    per_token = 2 * per_layer + 4 * hidden * layers if body.is_gradient_checkpointing else per_layer * layers
+    recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
+    per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers
     wanted = max(1024 if body.device.type == "cpu" else 32768, int(2.5 * batch["length"].max()))
     return max(1, min(wanted, total_memory(body.device) // 3 // per_token))
 
 
-def plan_micro_batches(batch: TensorDict, token_budget: int, *, unit: str = "episode", shared: bool = True) -> list[Tensor]:
+def plan_micro_batches(
+    batch: TensorDict, token_budget: int, *, unit: str = "episode", shared: bool = True
+) -> list[Tensor]:
     """The row numbers of each micro-batch.
 
     Args:

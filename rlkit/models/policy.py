@@ -21,6 +21,7 @@ from rlkit.models.backbone import Backbone, States
 from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
 from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
+from rlkit.models.micro_batches import micro_batches
 from rlkit.models.probe import find_head
 
 
@@ -127,6 +128,15 @@ class Policy(nn.Module):
         zeros = torch.zeros(sampled.shape, device=self.device)
         log_prob, entropy = (zeros.index_put((rows, positions), value) for value in values)
         return Scores(log_prob, entropy, states)
+
+    @torch.no_grad()
+    def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
+        """``[N, T]`` on the batch's device, without a gradient, in as many passes as a batch of any size needs."""
+        result = torch.zeros_like(batch["tokens", "id"], dtype=torch.float32)
+        for rows, part in micro_batches(batch, self.backbone, token_budget):
+            log_prob = self(part).log_prob
+            result[rows, : log_prob.shape[1]] = log_prob.to(result.device)
+        return result
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What an engine loads: each parameter under its ``transformers`` name, with any adapter added in.

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny import FAST, PLAIN, VOCABULARY, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 
 from rlkit.engines import LocalEngine, Request, Sampling
 from rlkit.errors import InputError, RunError
 from rlkit.models import LoRA, Policy
-from tiny import FAST, PLAIN, VOCABULARY, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 
 WARM = Sampling(temperature=0.7, ignore_eos=True)
 

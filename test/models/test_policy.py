@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny import FAST, PLAIN, gradient, plain_scores, ragged_batch, relative_error, tiny_model, tiny_policy
 
 from rlkit.data import from_rows
 from rlkit.errors import InputError
 from rlkit.models import Policy, head, tree_attention
-from tiny import FAST, PLAIN, gradient, plain_scores, ragged_batch, relative_error, tiny_model, tiny_policy
 
 
 def assert_equals_transformers(policy, batch, tolerance=1e-4):
@@ -42,7 +42,9 @@ def policy(request):
     return tiny_policy(request.param)
 
 
-@given(st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=9), min_size=1, max_size=8), st.randoms())
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=9), min_size=1, max_size=8), st.randoms()
+)
 def test_any_set_of_sequences_scores_as_the_rows_do_alone(policy, sequences, rng):
     rows = [
         {

@@ -1,0 +1,1 @@
+"""The ``rlkit`` command, and the config pieces that recipes share."""

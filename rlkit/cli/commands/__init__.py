@@ -1,0 +1,1 @@
+"""The commands that are not recipes: one script each."""

@@ -1,0 +1,60 @@
+"""What every group of flags can do."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from rlkit.errors import InputError
+
+PATH = {"path": True}
+"""Field metadata: the value may name a file, or be ``file.py:name``. The saved config has it as an absolute path."""
+
+
+@dataclass(kw_only=True)
+class BaseConfig:
+    seed: int = 0
+    """Decides the data's order, the samples and any new weights."""
+
+    recipe = "run"
+
+    def __post_init__(self) -> None:
+        """Each group checks its own flags here, after ``super().__post_init__()``."""
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+
+    def at_least(self, least: float, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not least <= value < float("inf"):
+                raise InputError(f"--{name} must be at least {least:g}, not {value}.")
+
+    def only_with(self, applies: object, condition: str, *names: str) -> None:
+        """A flag that cannot apply is an error. Its default, in the dataclass, does not count as given."""
+        for field in dataclasses.fields(self):
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            if not applies and field.name in names and getattr(self, field.name) != default:
+                raise InputError(f"--{field.name} applies only with {condition}.")
+
+    def as_yaml(self) -> str:
+        """Every flag, such that ``--config`` repeats the run from any folder."""
+        values = dataclasses.asdict(self)
+        values |= {
+            field.name: _absolute(values[field.name])
+            for field in dataclasses.fields(self)
+            if field.metadata.get("path")
+        }
+        return yaml.safe_dump(values, allow_unicode=True)
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _absolute(item) for key, item in value.items()}
+    if isinstance(value, str) and any(os.path.exists(path) for path in (value, value.rpartition(":")[0])):
+        return os.path.abspath(value)
+    return value

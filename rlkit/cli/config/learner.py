@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import rlkit
+from rlkit.cli.config.model import ModelConfig
+from rlkit.cli.config.run import RunConfig
+
+
+@dataclass(kw_only=True)
+class LearnerConfig(ModelConfig, RunConfig):
+    learning_rate: float = 1e-6
+    """For AdamW."""
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up: constant, or down to 0 at max_steps."""
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises."""
+    weight_decay: float = 0.0
+    """For AdamW."""
+    max_grad_norm: float | None = 1.0
+    """Clip the gradient to this norm."""
+    num_iterations: int = 1
+    """Passes over each batch."""
+    mini_batches: int = 1
+    """Optimiser updates in each pass."""
+    token_budget: int | None = None
+    """The most distinct tokens in a micro-batch. It changes memory and speed, not the gradient."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    lora_r: int | None = None
+    """Train a LoRA adapter of this rank, and freeze the model."""
+    lora_alpha: float = 32.0
+    """The adapter's output is scaled by lora_alpha / lora_r."""
+    lora_target_modules: list[str] = field(default_factory=list)
+    """The layers to adapt; all linear ones by default."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "learning_rate", "warmup_steps", "weight_decay")
+        self.at_least(1e-12, "max_grad_norm", "lora_alpha")
+        self.at_least(1, "num_iterations", "mini_batches", "token_budget", "lora_r")
+        self.only_with(self.lora_r, "--lora_r", "lora_alpha", "lora_target_modules")
+
+    def model_options(self) -> dict[str, Any]:
+        """For the ``from_pretrained`` of a model that is trained."""
+        targets = self.lora_target_modules or "all-linear"
+        lora = rlkit.LoRA(self.lora_r, self.lora_alpha, targets) if self.lora_r else None
+        return {"lora": lora, "gradient_checkpointing": self.gradient_checkpointing}
+
+    def build_policy(self, **options: Any) -> rlkit.Policy:
+        return super().build_policy(**self.model_options() | options)
+
+    def build_learner(self, objective: rlkit.objectives.Objective) -> rlkit.Learner:
+        return rlkit.Learner(
+            objective,
+            self.learning_rate,
+            weight_decay=self.weight_decay,
+            schedule=rlkit.training.Schedule(self.lr_scheduler_type, self.warmup_steps, self.max_steps),
+            max_grad_norm=self.max_grad_norm,
+            token_budget=self.token_budget,
+            epochs=self.num_iterations,
+            mini_batches=self.mini_batches,
+            seed=self.seed,
+        )

@@ -1,0 +1,105 @@
+"""Batches of scored episodes, in step with the learner."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Self
+
+from tensordict import TensorDict
+
+from rlkit.collectors.player import Player
+from rlkit.collectors.rollout import Group, Rollout
+from rlkit.collectors.tally import Tally
+from rlkit.data import from_rows
+from rlkit.engines import Engine, Sampling
+from rlkit.envs import TaskSource
+from rlkit.errors import InputError
+
+_SAMPLING = {field.name for field in dataclasses.fields(Sampling)}
+
+
+class Collector:
+    """An endless iterator of batches, each of ``prompts_per_step`` whole groups, ordered by id.
+
+    Args:
+        tasks: Where the prompts, envs and rewards come from.
+        engine: Samples the turns.
+        prompts_per_step: Groups in a batch. A task whose prompt is too long is replaced by the next.
+        refills: Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal.
+            If that does not fill the batch, such groups do.
+        settings: The fields of ``Rollout`` and of ``Sampling``: ``num_generations``, ``max_completion_length``,
+            ``temperature``, ``seed`` and the rest.
+    """
+
+    def __init__(
+        self, tasks: TaskSource, engine: Engine, prompts_per_step: int = 8, *, refills: int = 0, **settings: Any
+    ) -> None:
+        if prompts_per_step < 1 or refills < 0:
+            raise InputError(
+                f"prompts_per_step must be above 0 and refills 0 or more, not {prompts_per_step} and {refills}."
+            )
+        self.tasks, self.engine, self.prompts_per_step, self.refills = tasks, engine, prompts_per_step, refills
+        self.rollout = make_rollout(**settings)
+        self.player = Player(engine, self.rollout)
+        self.trainer_state = self.player.trainer_state
+        self.tally = Tally()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> TensorDict:
+        self.tally.counts.clear()
+        kept: list[Group] = []
+        flat: list[Group] = []
+        for _ in range(1 + self.refills):
+            for group in self._round(self.prompts_per_step - len(kept)):
+                (kept if group.has_spread or not self.refills else flat).append(group)
+        self.engine.rest()
+        if self.refills:
+            self.tally.counts["prompts/replaced"] = len(kept) + len(flat) - self.prompts_per_step
+        self.trainer_state.global_step += 1
+        groups = sorted((kept + flat)[: self.prompts_per_step], key=lambda group: group.id)
+        return from_rows([row for group in groups for row in group.rows])
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What the latest batch does not show itself: skipped prompts and failed calls."""
+        return dict(self.tally.counts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tasks": self.tasks.state_dict(), "steps": self.trainer_state.global_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tasks.load_state_dict(state["tasks"])
+        self.trainer_state.global_step = state["steps"]
+
+    def close(self) -> None:
+        """Drop the open episodes, and close the engine."""
+        self.player.cancel()
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _round(self, count: int) -> list[Group]:
+        """``count`` groups that have rows."""
+        groups: list[Group] = []
+        while len(groups) < count:
+            played = self._play(count - len(groups))
+            self.tally.add(played)
+            groups += [group for group in played if group.rows]
+        return groups
+
+    def _play(self, count: int) -> list[Group]:
+        return self.player.play([self.tasks.draw() for _ in range(count)])
+
+
+def make_rollout(**settings: Any) -> Rollout:
+    """A ``Rollout`` from its own fields and those of ``Sampling``, side by side."""
+    if unknown := settings.keys() - _SAMPLING - {field.name for field in dataclasses.fields(Rollout)}:
+        raise InputError(f"Unknown setting: {', '.join(sorted(unknown))}. See the fields of Rollout and Sampling.")
+    sampling = {name: settings.pop(name) for name in _SAMPLING & settings.keys()}
+    return Rollout(sampling=dataclasses.replace(settings.pop("sampling", Sampling()), **sampling), **settings)

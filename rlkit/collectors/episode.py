@@ -1,0 +1,196 @@
+"""One episode, and the scoring of a group of them.
+
+Both are generators. They yield what they wait for, a ``Request`` or a ``Call``, and get its result back.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import time
+import traceback
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit import background
+from rlkit.collectors.chat import Chat, Transcript
+from rlkit.collectors.rollout import Group, Rollout
+from rlkit.data.batch import RESERVED
+from rlkit.engines import Request
+from rlkit.envs import Env, Step, Task
+from rlkit.errors import InputError
+from rlkit.rewards.rubric import Scores
+
+
+class Call(NamedTuple):
+    """Work in the background.
+
+    Attributes:
+        future: Its result.
+        deadline: When it counts as hung, on the monotonic clock.
+        patience: Seconds for which sampling waits for it, so that episodes which are ready together start together.
+    """
+
+    future: Future[Any]
+    deadline: float = math.inf
+    patience: float = 0.0
+
+
+class Overdue(Exception):
+    """Thrown into a job whose call is past its deadline."""
+
+
+Job = Generator[Request | Call, Any, None]
+
+
+class Episode:
+    """After ``play``: the ``transcript`` (``None`` if it never started), ``stop_reason`` and the env's ``rewards``."""
+
+    def __init__(self, task: Task, sample: int, chat: Chat, rollout: Rollout, context_length: int | None) -> None:
+        self.task, self.sample, self.chat, self.rollout = task, sample, chat, rollout
+        self.context_length = context_length or math.inf
+        self.transcript: Transcript | None = None
+        self.stop_reason = self.failure = self.too_long = ""
+        self.rewards: list[float] = []
+        self.metrics: dict[str, float] = {}
+        self._worker = background.Worker()
+        self._deadline = time.monotonic() + (rollout.episode_timeout or math.inf)
+
+    def play(self) -> Job:
+        if self.task.env is None:
+            yield from self._turns(self.task.prompt, None)
+            return
+        env = None
+        try:
+            env = yield self._call(self.task.env, patience=0.25)
+            # A copy, because siblings play the same task and an env may append to its prompt.
+            task = dataclasses.replace(
+                self.task, prompt=copy.deepcopy(self.task.prompt), row=copy.deepcopy(self.task.row)
+            )
+            yield from self._turns((yield self._call(env.reset, task, patience=0.25)), env)
+        except Overdue:
+            self.stop_reason = "timeout"
+            self.failure = "The env did not answer in time. See --env_timeout and --episode_timeout."
+        except InputError:
+            raise
+        except Exception:
+            self.stop_reason, self.failure = "error", traceback.format_exc()
+        finally:
+            if close := getattr(env, "close", None):
+                # A hung call still holds the episode's thread.
+                (background.submit if self.stop_reason == "timeout" else self._worker.submit)(close)
+            self._worker.close()
+
+    def _turns(self, prompt: Any, env: Env | None) -> Job:
+        rollout = self.rollout
+        if not prompt or not isinstance(prompt, str | list):
+            raise InputError(f"{self.task.origin}: the prompt must be text or a list of messages, not {prompt!r:.80}.")
+        transcript = Transcript(self.chat, prompt, self.task.system_prompt, getattr(env, "tools", None))
+        if len(transcript.ids) > (limit := min(rollout.max_prompt_length or math.inf, self.context_length - 1)):
+            self.too_long = f"{self.task.origin} has {len(transcript.ids)} tokens, and the limit is {limit}"
+            return
+        self.transcript, left = transcript, rollout.max_completion_length
+        for turn in range(rollout.max_turns):
+            room = int(min(left, rollout.max_turn_length or left, self.context_length - len(transcript.ids)))
+            if room < 1:
+                self.stop_reason = "length"
+                return
+            generation = yield Request(transcript.ids.copy(), room, self._seed(turn), rollout.sampling, env is not None)
+            left -= len(generation.ids)
+            message = transcript.add_turn(generation)
+            self.stop_reason = generation.stop_reason
+            if env is None:
+                return
+            step = yield self._call(env.step, copy.deepcopy(message), patience=0.005)
+            if not isinstance(step, Step):
+                raise InputError(f"{type(env).__name__}.step must return an rlkit.Step, not {step!r:.80}.")
+            if step.reward is not None and math.isfinite(step.reward):
+                self.rewards.append(float(step.reward))
+                transcript.add_reward(self.rewards[-1])
+            for name, value in step.metrics.items():
+                self.metrics[name] = self.metrics.get(name, 0.0) + value
+            if step.done:
+                return
+            if not step.messages:
+                raise InputError(f"{type(env).__name__}.step returned no messages, and did not say done=True.")
+            transcript.add_messages(step.messages)
+        self.stop_reason = "max_turns"
+
+    def _call(self, function: Callable[..., Any], *args: Any, patience: float) -> Call:
+        if time.monotonic() > self._deadline:
+            raise Overdue
+        deadline = min(self._deadline, time.monotonic() + self.rollout.env_timeout)
+        return Call(self._worker.submit(function, *args), deadline, patience)
+
+    def _seed(self, turn: int) -> int:
+        stream = np.random.SeedSequence(self.rollout.seed, spawn_key=(self.task.id, self.sample, turn))
+        return int(stream.generate_state(1, np.uint64)[0]) >> 1
+
+
+def score(task: Task, episodes: Sequence[Episode], trainer_state: Any, group: Group) -> Job:
+    """Reward the episodes, and fill ``group``."""
+    group.too_long = next((episode.too_long for episode in episodes if episode.too_long), "")
+    if group.too_long:
+        return
+    if task.env is not None:
+        group.failures["env"] = [episode.failure for episode in episodes]
+    played = {episode: episode.transcript for episode in episodes if episode.transcript and episode.transcript.turns}
+    whole = {episode: transcript for episode, transcript in played.items() if not episode.failure}
+    scores = Scores()
+    if task.rubric is not None and whole:
+        transcripts = list(whole.values())
+        arguments = {
+            "messages": [transcript.turns for transcript in transcripts],
+            "stop_reason": [episode.stop_reason for episode in whole],
+            **{name: [value] * len(whole) for name, value in task.row.items()},
+            "prompts": [transcript.prompt for transcript in transcripts],
+            # As in TRL, a completion has the form of its prompt.
+            "completions": [t.reply if isinstance(t.prompt, str) else t.turns for t in transcripts],
+            "completion_ids": [transcript.sampled_ids() for transcript in transcripts],
+            "trainer_state": trainer_state,
+        }
+        scores = yield Call(task.rubric.submit(**arguments))
+        for name in scores.parts:
+            error = scores.errors.get(name)
+            group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
+    numbers = {episode: i for i, episode in enumerate(whole)}
+    for episode, transcript in played.items():
+        group.rows += _rows(episode, transcript, scores, numbers.get(episode) if scores.total else None)
+
+
+def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int | None) -> list[dict[str, Any]]:
+    task = episode.task
+    rewards = {"env": sum(episode.rewards)} if episode.rewards and not episode.failure else {}
+    total = rewards.get("env", math.nan)
+    columns: Mapping[str, Any] = task.row
+    if number is not None:
+        total = rewards.get("env", 0.0) + scores.total[number]
+        rewards |= {name: values[number] for name, values in scores.parts.items()}
+        columns = {**columns, **{name: values[number] for name, values in scores.extra.items() if number < len(values)}}
+        if not math.isnan(total):
+            transcript.add_reward(scores.total[number])
+    shared = {
+        **{f"task_{name}" if name in RESERVED else name: value for name, value in columns.items()},
+        "group": task.id,
+        "episode": task.id * episode.rollout.num_generations + episode.sample,
+        "temperature": episode.rollout.sampling.temperature,
+        "reward": total,
+        "rewards": rewards,
+        "metrics": {name: sum(values) / len(values) for name, values in scores.metrics.items()} | episode.metrics,
+        "stop_reason": episode.stop_reason,
+        "prompt": transcript.prompt,
+        "completion": transcript.reply,
+    }
+    if task.env is not None:
+        shared["turns"] = transcript.turns
+    if task.name is not None:
+        shared["task"] = task.name
+    rows = []
+    for part, tokens in enumerate(row for row in transcript.rows if any(row["sampled"])):
+        end = len(tokens["id"]) - tokens["sampled"][::-1].index(True)
+        rows.append({**shared, "part": part, "tokens": {name: values[:end] for name, values in tokens.items()}})
+    return rows

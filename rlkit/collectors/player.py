@@ -1,0 +1,121 @@
+"""Plays many episodes against one engine, each at its own pace."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from transformers.trainer_callback import TrainerState
+
+from rlkit.collectors.chat import Chat
+from rlkit.collectors.episode import Call, Episode, Job, Overdue, score
+from rlkit.collectors.rollout import Group, Rollout
+from rlkit.engines import Engine, Request
+from rlkit.envs import Task
+
+_Running = tuple[Job, Callable[[], None]]
+"""A job, and what follows it."""
+
+
+class Player:
+    """Runs the engine on the calling thread, and envs in the background.
+
+    torch keeps its speed only while one thread uses it: a second team of OpenMP threads slows both.
+
+    Attributes:
+        open: How many groups have been started and not yet returned.
+        trainer_state: What rewards get under this name.
+    """
+
+    def __init__(self, engine: Engine, rollout: Rollout) -> None:
+        self.engine, self.rollout = engine, rollout
+        self.chat = Chat(engine.policy.tokenizer, rollout.raw_prompts, rollout.chat_template_kwargs)
+        self.trainer_state = TrainerState()
+        self.open = 0
+        self._sampling: dict[Request, _Running] = {}
+        self._calling: dict[Call, tuple[_Running, float]] = {}
+        self._finished: list[Group] = []
+
+    def play(self, tasks: Iterable[Task]) -> list[Group]:
+        """Play the tasks to their end. The groups are ordered by id."""
+        groups: list[Group] = []
+        try:
+            for task in tasks:
+                self.start(task)
+            while self.open:
+                groups += self.poll()
+        finally:
+            self.cancel()
+        return sorted(groups, key=lambda group: group.id)
+
+    def start(self, task: Task) -> None:
+        """Begin a group. ``poll`` returns it when it has been scored."""
+        size = self.rollout.num_generations
+        episodes = [Episode(task, i, self.chat, self.rollout, self.engine.context_length) for i in range(size)]
+        group, left = Group(task.id), size
+
+        def ended() -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                self._resume((score(task, episodes, self.trainer_state, group), lambda: self._finished.append(group)))
+
+        self.open += 1
+        for episode in episodes:
+            self._resume((episode.play(), ended))
+
+    def poll(self) -> list[Group]:
+        """Work for a short while, and return the groups that are finished."""
+        while self._collect_calls():
+            pass
+        if self._sampling:
+            for request, generation in self.engine.step():
+                self._resume(self._sampling.pop(request), generation)
+        elif self._calling and not self._finished:
+            futures = [call.future for call in self._calling]
+            concurrent.futures.wait(futures, timeout=0.05, return_when=concurrent.futures.FIRST_COMPLETED)
+        finished, self._finished = self._finished, []
+        self.open -= len(finished)
+        return finished
+
+    def cancel(self) -> None:
+        """Drop all open groups, and close their envs."""
+        for request, (job, _) in self._sampling.items():
+            self.engine.abort(request)
+            job.close()
+        for call, ((job, _), _) in self._calling.items():
+            call.future.cancel()
+            job.close()
+        self._sampling, self._calling, self._finished, self.open = {}, {}, [], 0
+
+    def _collect_calls(self) -> bool:
+        """Resume the jobs whose calls have ended, in the order of the calls. Returns whether there were any."""
+        for call, (_, started) in self._calling.items():
+            if (patience := started + call.patience - time.monotonic()) > 0:
+                concurrent.futures.wait([call.future], patience)
+        now = time.monotonic()
+        ended = [call for call in self._calling if call.future.done() or now > call.deadline]
+        for call in ended:
+            running, _ = self._calling.pop(call)
+            if call.future.cancel() or not call.future.done():
+                self._resume(running, error=Overdue())
+            elif error := call.future.exception():
+                self._resume(running, error=error)
+            else:
+                self._resume(running, call.future.result())
+        return bool(ended)
+
+    def _resume(self, running: _Running, value: Any = None, error: BaseException | None = None) -> None:
+        job, then = running
+        try:
+            awaited = job.send(value) if error is None else job.throw(error)
+        except StopIteration:
+            then()
+            return
+        if isinstance(awaited, Request):
+            self._sampling[awaited] = running
+            self.engine.add(awaited)
+        else:
+            self._calling[awaited] = running, time.monotonic()

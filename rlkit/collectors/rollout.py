@@ -1,0 +1,70 @@
+"""How episodes are played, and what comes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlkit.engines import Sampling
+from rlkit.errors import InputError
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The settings of a group of episodes.
+
+    Attributes:
+        num_generations: Episodes for each task.
+        max_completion_length: The most tokens that an episode may sample. Its stop reason is then ``"length"``.
+        max_turn_length: The most tokens of one turn. The env gets a turn that was cut as it stands.
+        max_turns: The most turns. The stop reason is then ``"max_turns"``.
+        max_prompt_length: A longer prompt is skipped and counted, as is one that fills the model's context.
+        env_timeout: Seconds for one call of an env. The episode then ends with ``"timeout"``, not scored.
+        episode_timeout: The same for a whole episode, checked whenever it is not sampling.
+        sampling: How tokens are drawn.
+        raw_prompts: Give the model a string prompt as it is, and not as a user message.
+        chat_template_kwargs: For the chat template, such as ``enable_thinking``.
+        seed: With the task's id, the sample and the turn, it names each random stream.
+    """
+
+    num_generations: int = 8
+    max_completion_length: int = 256
+    max_turn_length: int | None = None
+    max_turns: int = 16
+    max_prompt_length: int | None = None
+    env_timeout: float = 300.0
+    episode_timeout: float | None = None
+    sampling: Sampling = Sampling()
+    raw_prompts: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith(("num_", "max_")) or name.endswith("timeout"):
+                if value is not None and not value > 0:
+                    raise InputError(f"{name} must be above 0, not {value}.")
+
+
+@dataclass
+class Group:
+    """The episodes of one task, as plain values.
+
+    Attributes:
+        id: The task's id.
+        rows: For ``from_rows``. Empty if the prompt was too long, or no env started.
+        failures: For the env (``"env"``) and each reward (``"rewards/<name>"``), the traceback of each call; empty
+            for a call that worked.
+        too_long: Says which prompt was skipped, if it was.
+    """
+
+    id: int
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    failures: dict[str, list[str]] = field(default_factory=dict)
+    too_long: str = ""
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether two of its episodes have different rewards."""
+        return len({row["reward"] for row in self.rows if row["reward"] == row["reward"]}) > 1

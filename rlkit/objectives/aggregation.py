@@ -1,0 +1,40 @@
+"""How token losses become one number: each gives the weight ``[N]`` of a row's tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlkit.data import episode_tokens, first_rows
+
+Aggregation = Callable[[TensorDict, Tensor, Callable[[Tensor], Tensor]], Tensor]
+"""Takes the batch, the rows that count, and a function that adds a count over all ranks."""
+
+
+@dataclass(frozen=True)
+class TokenMean:
+    """Every token of the batch weighs the same (DAPO)."""
+
+    def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+        return counted / total(batch["tokens", "sampled"][counted].sum()).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class SequenceMean:
+    """Every episode weighs the same, however long it is (GRPO, GSPO)."""
+
+    def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+        return counted / (total((first_rows(batch) & counted).sum()) * episode_tokens(batch)).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An episode's sum is divided by a fixed length, usually ``max_completion_length`` (Dr. GRPO)."""
+
+    length: int
+
+    def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+        return counted / (total((first_rows(batch) & counted).sum()) * self.length).clamp(min=1)

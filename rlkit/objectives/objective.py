@@ -1,0 +1,84 @@
+"""What a learner asks of a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from rlkit.data import require
+from rlkit.data.batch import Key
+from rlkit.objectives.aggregation import Aggregation, TokenMean
+
+Total = Callable[[Tensor], Tensor]
+"""Turns this rank's count into the count over all ranks."""
+
+
+class Objective(LossModule):
+    """A loss that is a weighted sum over rows, so that micro-batches and ranks only add.
+
+    ``loss(batch)`` returns scalars under ``loss_*`` keys; their sum is what to minimise. Under ``metrics`` are
+    detached vectors, a value per token or per episode. The learner joins them and logs their mean or, for a name
+    that ends in ``/min`` or ``/max``, that extreme.
+
+    A subclass names its ``in_keys`` and writes ``losses``.
+
+    Args:
+        model: What is trained: a ``Policy``, or another module with a ``backbone``.
+        aggregation: How much each token weighs.
+
+    Attributes:
+        unit: Rows with the same value of this key are never parted.
+    """
+
+    in_keys: Sequence[Key] = ()
+    unit = "episode"
+
+    def __init__(self, model: Any, aggregation: Aggregation | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.aggregation = aggregation or TokenMean()
+
+    def forward(self, batch: TensorDict) -> TensorDict:
+        require(batch, self.in_keys, type(self).__name__)
+        if "loss_weight" not in batch.keys():  # noqa: SIM118
+            batch = self.weigh(batch)
+        losses, metrics = self.losses(batch)
+        detached = {name: values.detach().flatten().float() for name, values in metrics.items()}
+        return TensorDict({**losses, "metrics": detached}, batch_size=[])
+
+    def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The ``loss_*`` scalars and the metrics of some rows. ``self.add_up`` makes a scalar of token losses."""
+        raise NotImplementedError
+
+    def add_up(self, token_losses: Tensor, batch: TensorDict) -> Tensor:
+        """``[N, T] -> []``: the weighted sum over sampled tokens."""
+        sampled, weight = (batch[key].to(token_losses.device) for key in (("tokens", "sampled"), "loss_weight"))
+        return torch.where(sampled, token_losses, 0).sum(1) @ weight
+
+    def weigh(self, batch: TensorDict, total: Total = lambda count: count) -> TensorDict:
+        """A shallow copy with ``loss_weight`` ``[N]``, the weight of each of a row's tokens in one optimiser step.
+
+        Slices of the result give losses that add up to that of the whole. Rows where ``masked`` is true weigh
+        nothing, and are not counted.
+        """
+        counted = ~batch.get("masked", torch.zeros_like(batch["length"], dtype=torch.bool))
+        return batch.exclude("loss_weight").set(
+            "loss_weight", self.aggregation(batch, counted, total).float() * counted
+        )
+
+    def needs_gradient(self, batch: TensorDict) -> Tensor:
+        """``[N]``, for a weighed batch: false where a row's gradient is sure to be 0. Those rows skip the backward pass."""
+        return batch["loss_weight"] != 0
+
+    def before_updates(self, batch: TensorDict, token_budget: int | None) -> TensorDict:
+        """Called when a batch is about to be used for several updates, to record what the first will change."""
+        return batch
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For the optimiser. Each is clipped on its own; one with a ``name`` logs ``<name>/grad_norm``."""
+        return [{"params": [weight for weight in self.parameters() if weight.requires_grad]}]

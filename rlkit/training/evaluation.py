@@ -1,0 +1,106 @@
+"""A policy's reward on held-out tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rlkit.collectors.collector import make_rollout
+from rlkit.collectors.player import Player
+from rlkit.collectors.tally import Tally
+from rlkit.data import first_rows, from_rows
+from rlkit.engines import Engine
+from rlkit.envs import Task
+from rlkit.errors import InputError
+from rlkit.training.metrics import batch_metrics
+
+Evaluate = Callable[[], tuple[dict[str, float], TensorDict | None]]
+"""Gives the metrics of the model as it is now and, if it sampled, the episodes."""
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+_EPISODES_AT_ONCE = 1024
+
+
+class Evaluator:
+    """Plays each task once, with the same random streams every time. It changes no training result.
+
+    Args:
+        tasks: A finite source: ``Tasks``, or a list of ``Task``.
+        engine: It may be the collector's, while that has no open episodes.
+        settings: As for ``Collector``. ``num_generations`` is 1 by default.
+    """
+
+    def __init__(self, tasks: Iterable[Task], engine: Engine, **settings: Any) -> None:
+        self.tasks = list(tasks)
+        self.player = Player(engine, make_rollout(**{"num_generations": 1} | settings))
+
+    def __call__(self) -> tuple[dict[str, float], TensorDict]:
+        """The metrics, and the episodes as a batch.
+
+        ``reward_low`` and ``reward_high`` bound a 95% interval over tasks. ``pass@k`` is the unbiased estimate
+        that one of k episodes gets a reward of at least 1.
+        """
+        size = self.player.rollout.num_generations
+        tasks, groups, tally = iter(self.tasks), [], Tally()
+        with _own_randomness():
+            while some := list(itertools.islice(tasks, max(1, _EPISODES_AT_ONCE // size))):
+                groups += self.player.play(some)
+        self.player.engine.rest()
+        tally.add(groups)
+        if not (rows := [row for group in groups for row in group.rows]):
+            raise InputError("There is nothing to evaluate: no task is left after those whose prompts are too long.")
+        batch = from_rows(rows)
+        scored = first_rows(batch) & batch["reward"].isfinite()
+        rewards: dict[int, list[float]] = {}
+        for group, reward in zip(batch["group"][scored].tolist(), batch["reward"][scored].tolist(), strict=True):
+            rewards.setdefault(group, []).append(reward)
+        metrics = batch_metrics(batch) | dict(tally.counts) | {"prompts": len(rewards)}
+        if size == 1:
+            del metrics["frac_reward_zero_std"]
+        if rewards:
+            means = [statistics.fmean(values) for values in rewards.values()]
+            metrics["reward"] = statistics.fmean(means)
+            metrics["reward_low"], metrics["reward_high"] = interval(means)
+        for k in sorted({size, *(2**i for i in range(size.bit_length()))}):
+            chances = [pass_at_k(len(x), sum(r >= 1 for r in x), k) for x in rewards.values() if len(x) >= k]
+            if chances:
+                metrics[f"pass@{k}"] = statistics.fmean(chances)
+        return metrics, batch
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed (Chen et al., 2021)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval for the mean: Wilson's for values of 0 and 1, which stays honest at 0% and 100%; else normal."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0.0, 1.0}:
+        shrink = 1 + _Z**2 / count
+        centre = (mean + _Z**2 / (2 * count)) / shrink
+        half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / shrink
+        return max(0.0, centre - half), min(1.0, centre + half)
+    half = _Z * statistics.stdev(values) / math.sqrt(count) if count > 1 else math.nan
+    return mean - half, mean + half
+
+
+@contextlib.contextmanager
+def _own_randomness() -> Iterator[None]:
+    """Rewards and envs may draw from the global generators, which training's must find as they left them."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)

@@ -1,0 +1,53 @@
+"""Episodes as JSON, for people to read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from rlkit.data.batch import RESERVED, column, leaves
+
+_GROUPS, _EPISODES, _TOKENS, _CHARACTERS = 2, 8, 1024, 8192
+
+
+def sample_rows(batch: TensorDict) -> TensorDict:
+    """A bounded sample: up to 8 episodes of each of 2 groups, the first group and the first other one with spread."""
+    groups = batch["group"].unique().tolist()
+    spread = (g for g in groups[1:] if len(batch["reward"][batch["group"] == g].nan_to_num().unique()) > 1)
+    chosen = groups[:1] + [next(spread, group) for group in groups[1:_GROUPS]]
+    episodes = torch.cat([batch["episode"][batch["group"] == group].unique()[:_EPISODES] for group in chosen])
+    return batch[torch.isin(batch["episode"], episodes)]
+
+
+def episode_records(batch: TensorDict, tokenizer: Any = None) -> list[dict[str, Any]]:
+    """A record for each episode. With a tokenizer, long texts are shortened and the sampled tokens are listed."""
+    own = {key[0]: column(batch, key) for key, leaf in leaves(batch).items() if not isinstance(leaf, torch.Tensor)}
+    numbers = {key: column(batch, key) for key in ("group", "episode", "reward")}
+    rewards = {name: values.tolist() for name, values in batch.get("rewards", {}).items()}
+    records: dict[int, dict[str, Any]] = {}
+    for i, episode in enumerate(numbers["episode"]):
+        if episode not in records:
+            record = {name: values[i] for name, values in (numbers | own).items() if name in RESERVED}
+            record["rewards"] = {name: values[i] for name, values in rewards.items()}
+            record["columns"] = {name: values[i] for name, values in own.items() if name not in RESERVED}
+            records[episode] = record if tokenizer is None else _shortened(record) | {"tokens": [], "log_probs": []}
+        if tokenizer is not None and batch.get(("tokens", "engine_log_prob"), None) is not None:
+            record, sampled = records[episode], batch["tokens", "sampled"][i]
+            room = _TOKENS - len(record["tokens"])
+            record["tokens"] += [tokenizer.decode([x]) for x in batch["tokens", "id"][i, sampled][:room].tolist()]
+            record["log_probs"] += [round(x, 3) for x in batch["tokens", "engine_log_prob"][i, sampled][:room].tolist()]
+    return list(records.values())
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_shortened(item) for item in value[:256]]
+    if isinstance(value, str) and len(value) > _CHARACTERS:
+        return (
+            f"{value[: _CHARACTERS // 2]} [{len(value) - _CHARACTERS} characters left out] {value[-_CHARACTERS // 2 :]}"
+        )
+    return value

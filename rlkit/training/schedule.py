@@ -1,0 +1,33 @@
+"""The learning rate over a run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from rlkit.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up, then a constant rate or a decay to 0 at ``max_steps``. Steps are calls of ``Learner.step``."""
+
+    kind: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: int = 0
+    max_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("constant", "linear", "cosine"):
+            raise InputError(f"A schedule is constant, linear or cosine, not {self.kind!r}.")
+        if self.kind != "constant" and self.max_steps is None:
+            raise InputError(f"A {self.kind} schedule needs max_steps.")
+
+    def __call__(self, step: int) -> float:
+        """The factor on the learning rate, after ``step`` steps."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        if self.kind == "constant" or self.max_steps is None:
+            return 1.0
+        done = min(1.0, (step - self.warmup_steps) / max(1, self.max_steps - self.warmup_steps))
+        return 1 - done if self.kind == "linear" else (1 + math.cos(math.pi * done)) / 2
