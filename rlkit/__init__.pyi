@@ -19,8 +19,12 @@ from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .models import LoRA as LoRA
 from .models import Policy as Policy
+from .models import Reference as Reference
+from .models import ScalarModel as ScalarModel
 from .objectives import GRPOLoss as GRPOLoss
 from .training import Evaluator as Evaluator
 from .training import Learner as Learner
 from .training import Run as Run
 from .transforms import GroupAdvantage as GroupAdvantage
+from .transforms import ReferenceLogProb as ReferenceLogProb
+from .transforms import TopK as TopK

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensordict import TensorDict
 
-from rlkit.models import Policy
+from rlkit.models import Policy, Reference
 from rlkit.transforms.transform import Transform
 
 
@@ -20,4 +20,19 @@ class OldLogProb(Transform):
 
     def transform(self, batch: TensorDict) -> TensorDict:
         batch[self.out_keys[0]] = self.policy.log_probs(batch, self.token_budget)
+        return batch
+
+
+class ReferenceLogProb(Transform):
+    """Scores the batch under a model that is not trained: a ``Reference``, or a teacher's ``Policy``."""
+
+    in_keys = (("tokens", "id"), ("tokens", "sampled"))
+    out_keys = (("tokens", "ref_log_prob"),)
+
+    def __init__(self, reference: Reference | Policy, token_budget: int | None = None) -> None:
+        super().__init__()
+        self.reference, self.token_budget = reference, token_budget
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        batch[self.out_keys[0]] = self.reference.log_probs(batch, self.token_budget)
         return batch

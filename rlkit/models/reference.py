@@ -1,0 +1,44 @@
+"""A policy as it was when training began."""
+
+from __future__ import annotations
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlkit.errors import InputError
+from rlkit.models.policy import Policy
+from rlkit.models.twin import twin
+
+
+class Reference:
+    """The policy, frozen as it is now.
+
+    Only the trainable weights are copied. Under LoRA that is the adapter, so there is no second model, and an
+    adapter that training began from belongs to the reference.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        trained = {name: weight for name, weight in policy.causal_lm.named_parameters() if weight.requires_grad}
+        self._weights = {name: nn.Parameter(weight.detach().clone(), False) for name, weight in trained.items()}
+        copies = {id(weight): self._weights[name] for name, weight in trained.items()}
+        model = twin(policy.causal_lm)
+        for module in model.modules():
+            module._parameters = {name: copies.get(id(weight), weight) for name, weight in module._parameters.items()}
+            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
+                module.gradient_checkpointing = False
+                del module.forward  # The checkpointed one is bound to this twin, and scoring makes another.
+        self._policy = Policy(model, dtype=policy.dtype)
+
+    def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
+        """``[N, T]`` on the batch's device, at each row's temperature; 0 where a token was not sampled."""
+        return self._policy.log_probs(batch, token_budget)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self._weights.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        if {name: w.shape for name, w in state.items()} != {name: w.shape for name, w in self._weights.items()}:
+            raise InputError("The saved reference is that of another model.")
+        for name, weight in self._weights.items():
+            weight.copy_(state[name])
