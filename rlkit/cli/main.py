@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from rlkit.cli.config.base import BaseConfig
 from rlkit.cli.parsing import parse_config
 from rlkit.cli.plugins import import_file
 from rlkit.cli.recipes import find_commands, summary
@@ -34,7 +35,12 @@ def run_script(script: ModuleType, argv: Sequence[str] | None = None) -> None:
     """Call a script's ``main`` with its ``Config``, filled from the command line. Users' mistakes get no traceback."""
     logging.basicConfig(format="%(message)s")
     try:
-        script.main(parse_config(script, sys.argv[1:] if argv is None else argv))
+        config = parse_config(script, sys.argv[1:] if argv is None else argv)
+        if isinstance(config, BaseConfig):
+            config.check_place()
+        script.main(config)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (InputError, RunError) as error:
         print(f"rlkit: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

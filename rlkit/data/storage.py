@@ -56,8 +56,11 @@ def save_state(state: Any, path: str | os.PathLike[str], kind: str, version: int
         partial.unlink(missing_ok=True)
 
 
-def load_state(path: str | os.PathLike[str], kind: str, version: int) -> Any:
-    """Read what ``save_state`` wrote with this ``kind``, at this ``version`` or an older one."""
+def load_state(path: str | os.PathLike[str], kind: str, version: int, *, copy: bool = True) -> Any:
+    """Read what ``save_state`` wrote with this ``kind``, at this ``version`` or an older one.
+
+    Without ``copy``, tensors are mapped from the file, and take memory only as they are read.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
@@ -68,7 +71,7 @@ def load_state(path: str | os.PathLike[str], kind: str, version: int) -> Any:
                     f"{path} has {kind} format {header['version']}; this rlkit reads up to {version}. Upgrade rlkit."
                 )
             structure = json.loads(file.get_tensor(_STRUCTURE).numpy().tobytes())
-            return _decode(structure, lambda name: file.get_tensor(name).clone())
+            return _decode(structure, lambda name: file.get_tensor(name).clone() if copy else file.get_tensor(name))
     except (safetensors.SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged, or not an rlkit {kind}: {error}") from error
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.errors import InputError, import_extra
+from rlkit.models.sharding import whole
 from rlkit.models.twin import twin
 
 
@@ -77,12 +78,12 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, weight in without_adapter_layers(model).named_parameters():
         owner, _, attribute = name.rpartition(".")
         layer: Any = model.get_submodule(owner)
-        merged = weight.detach()
+        merged = whole(weight.detach())
         while hasattr(layer, "get_delta_weight"):  # peft nests one layer per adapted parameter of a module
             if attribute == getattr(layer, "parameter_name", "weight") and not layer.merged:
                 for adapter in layer.active_adapters:
                     if adapter in layer.r:
-                        merged = merged.float() + layer.get_delta_weight(adapter)
+                        merged = merged.float() + layer.get_delta_weight(adapter).to(merged.device)
             layer = layer.base_layer
         yield name, merged
 

@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM
 from rlkit.data import require
 from rlkit.errors import InputError
 from rlkit.models import lora as adapters
+from rlkit.models import sharding
 from rlkit.models.backbone import Backbone, States
 from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
 from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
-from rlkit.models.micro_batches import micro_batches
 from rlkit.models.probe import find_head
 
 
@@ -132,16 +132,13 @@ class Policy(nn.Module):
     @torch.no_grad()
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
         """``[N, T]`` on the batch's device, without a gradient, in as many passes as a batch of any size needs."""
-        result = torch.zeros_like(batch["tokens", "id"], dtype=torch.float32)
-        for rows, part in micro_batches(batch, self.backbone, token_budget):
-            log_prob = self(part).log_prob
-            result[rows, : log_prob.shape[1]] = log_prob.to(result.device)
-        return result
+        return sharding.score_rows(lambda part: self(part).log_prob, batch, self.backbone, token_budget)
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What an engine loads: each parameter under its ``transformers`` name, with any adapter added in.
 
-        Tied weights come once. The tensors may be the live ones: copy them before the next update.
+        Tied weights come once. The tensors may be the live ones: copy them before the next update. Sharded
+        weights are gathered one at a time, so all ranks must go through them together.
         """
         return adapters.merged_weights(self.causal_lm)
 

@@ -9,12 +9,15 @@ from typing import Any
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from rlkit import ranks
+
 _SHOW_EVERY = 10
 
 
 @contextlib.contextmanager
 def progress_bar(done: int, total: int) -> Iterator[Any]:
-    with logging_redirect_tqdm(), tqdm(initial=done, total=total, unit="step", dynamic_ncols=True) as bar:
+    bar = tqdm(initial=done, total=total, unit="step", dynamic_ncols=True, disable=not ranks.first())
+    with logging_redirect_tqdm(), bar:
         yield bar
 
 
@@ -46,7 +49,8 @@ def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
 
 
 def say(text: str) -> None:
-    tqdm.write(text)
+    if ranks.first():
+        tqdm.write(text)
 
 
 def _one_line(text: object) -> str:

@@ -6,20 +6,24 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlkit import ranks
 from rlkit.data import require, sum_by, validate
 from rlkit.errors import InputError, RunError
-from rlkit.models.micro_batches import default_token_budget, micro_batches
+from rlkit.models import sharding
+from rlkit.models.micro_batches import default_token_budget
 from rlkit.objectives import Objective
 from rlkit.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MOST_BAD_UPDATES = 3
 _Values = dict[str, list[Tensor]]
@@ -27,6 +31,8 @@ _Values = dict[str, list[Tensor]]
 
 class Learner:
     """Minimises an objective. The gradient does not depend on how a batch is split into micro-batches.
+
+    Under ``torchrun`` it shards the objective's models. Give every rank the same batch: each works on its share.
 
     Args:
         objective: The loss, with its model.
@@ -62,9 +68,18 @@ class Learner:
                 raise InputError(f"{name} must be above 0, not {value}.")
         self.objective, self.schedule, self.max_grad_norm = objective, schedule or Schedule(), max_grad_norm
         self.token_budget, self.epochs, self.mini_batches, self.seed = token_budget, epochs, mini_batches, seed
-        self.optimizer = optimizer or torch.optim.AdamW(
-            objective.parameter_groups(), lr=learning_rate, weight_decay=weight_decay, fused=True
-        )
+        ranks.join()
+        if ranks.joined():
+            if optimizer is not None:
+                raise InputError("Under torchrun the learner makes the optimiser: sharding replaces the weights.")
+            for module in list(objective.modules()):
+                if hasattr(module, "backbone"):
+                    sharding.shard(module.backbone)
+        self._given_optimizer, self._given_budget = optimizer is not None, token_budget
+        if optimizer is None:
+            groups = [g | {"params": x} for g in objective.parameter_groups() for x in sharding.apart(g["params"])]
+            optimizer = torch.optim.AdamW(groups, lr=learning_rate, weight_decay=weight_decay, fused=True)
+        self.optimizer = optimizer
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self.steps = 0
         self._bad_updates = 0
@@ -73,6 +88,8 @@ class Learner:
         """Make all the updates of one batch, and return their metrics. The batch is left as it is."""
         validate(batch)
         require(batch, self.objective.in_keys, type(self.objective).__name__)
+        if ranks.joined() and len(set(ranks.gather((len(batch), int(batch["tokens", "id"].sum()))))) > 1:
+            raise RunError("The ranks have different batches. Seed whatever chooses or filters rows alike on all.")
         if self.schedule != Schedule():  # Otherwise the rate is left to any scheduler of the user's.
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate * self.schedule(self.steps)
@@ -80,7 +97,7 @@ class Learner:
         if len(batch):
             parts = self._mini_batches(batch)
             if len(parts) > 1:
-                batch = self.objective.before_updates(batch.copy(), self.token_budget)
+                batch = self._in_memory(lambda x: self.objective.before_updates(x.copy(), self.token_budget), batch)
             for rows in parts:
                 self._update(batch if rows is None else batch[rows], values)
         self.steps += 1
@@ -89,24 +106,43 @@ class Learner:
         return metrics | {"learning_rate": self.optimizer.param_groups[0]["lr"], "skipped_updates": len(skipped)}
 
     def state_dict(self) -> dict[str, Any]:
-        """The trainable weights, the optimiser and the place in the schedule."""
-        optimizer = self.optimizer.state_dict()
-        return {"weights": self._weights(), "optimizer": optimizer, "steps": self.steps, "budget": self.token_budget}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The trainable weights, the optimiser and the place in the schedule. The tensors are the live ones."""
         weights = self._weights()
-        if {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in state["weights"].items()}:
+        return {
+            "weights": {name: weight.detach() for name, weight in weights.items()},
+            # By name: the optimiser's own numbers depend on whether the model is sharded.
+            "optimizer": {name: self.optimizer.state.get(weight, {}) for name, weight in weights.items()},
+            "settings": self.optimizer.state_dict()["param_groups"] if self._given_optimizer else None,
+            "steps": self.steps,
+            "bad_updates": self._bad_updates,
+            "lowered_budget": self.token_budget if self.token_budget != self._given_budget else None,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The settings of your own optimiser are restored too. Those given to this learner stay as given."""
+        weights = self._weights()
+        if weights.keys() != state["weights"].keys():
             raise InputError("The saved weights are those of another model.")
+        moments = {}
         for name, weight in weights.items():
-            weight.copy_(state["weights"][name])
+            if (saved := sharding.placed_like(state["weights"][name], weight)).shape != weight.shape:
+                raise InputError(f"The saved weights are those of another model: {name} has another shape.")
+            weight.copy_(saved)
+            moments[weight] = {key: sharding.placed_like(x, weight) for key, x in state["optimizer"][name].items()}
         for module in self.objective.modules():
             if hasattr(module, "mark_updated"):
                 module.mark_updated()
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.steps, self.token_budget = state["steps"], state["budget"]
+        numbered = enumerate(weight for group in self.optimizer.param_groups for weight in group["params"])
+        groups = (self._given_optimizer and state["settings"]) or self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict(
+            {"state": {i: moments[weight] for i, weight in numbered if moments.get(weight)}, "param_groups": groups}
+        )
+        self.steps, self._bad_updates = state["steps"], state["bad_updates"]
+        self.token_budget = min(filter(None, (self._given_budget, state["lowered_budget"])), default=None)
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self.objective.named_parameters() if weight.requires_grad}
+        return {name: weight for name, weight in self.objective.named_parameters() if weight.requires_grad}
 
     def _mini_batches(self, batch: TensorDict) -> list[Tensor | None]:
         """Whole groups where there are enough of them, since their rows share a prompt. ``None`` is all rows."""
@@ -120,17 +156,21 @@ class Learner:
         return [torch.isin(batch[key].cpu(), torch.from_numpy(share)).nonzero()[:, 0] for share in shares if len(share)]
 
     def _update(self, batch: TensorDict, values: _Values) -> None:
-        new = self._gradient(self.objective.weigh(batch))
+        new = self._in_memory(self._accumulate, self.objective.weigh(batch))
         finite = bool(new["loss"][0].isfinite())
         for name, weights in self._clipped_together().items():
             for weight in weights:
                 if weight.grad is None:  # A skipped backward pass must give the update that it would have given.
                     weight.grad = torch.zeros_like(weight)
-            norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            if ranks.joined():
+                sharding.add_over_ranks(gradients)
+            norm = sharding.total_norm(gradients)
             finite &= math.isfinite(norm)
-            new[f"{name}/grad_norm" if name else "grad_norm"] = [norm.reshape(1)]
+            new[f"{name}/grad_norm" if name else "grad_norm"] = [norm.reshape(1).cpu()]
             if self.max_grad_norm is not None and norm > self.max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(weights, self.max_grad_norm, norm)
+                for alike in sharding.apart(weights):
+                    torch.nn.utils.clip_grads_with_norm_(alike, self.max_grad_norm, norm)
         if finite:
             self.optimizer.step()
         else:
@@ -151,11 +191,12 @@ class Learner:
             sets[group.get("name", "")] += [weight for weight in group["params"] if weight.requires_grad]
         return sets
 
-    def _gradient(self, batch: TensorDict) -> _Values:
+    def _in_memory(self, work: Callable[[TensorDict], T], batch: TensorDict) -> T:
+        """Do the work again, with half the token budget, for as long as it runs out of memory."""
         while True:
             self.optimizer.zero_grad()
             try:
-                return self._accumulate(batch)
+                return work(batch)
             except torch.OutOfMemoryError as error:
                 budget = self.token_budget or default_token_budget(self.objective.model.backbone, batch)
                 if budget <= batch["length"].max():
@@ -163,6 +204,8 @@ class Learner:
                         f"One row of {int(batch['length'].max())} tokens does not fit in memory. "
                         "Try --gradient_checkpointing true, LoRA, or shorter completions."
                     ) from error
+                if ranks.joined():  # The others are waiting in the middle of a pass.
+                    raise RunError(f"Out of memory. Resume with --token_budget {budget // 2}.") from error
             self.token_budget = budget // 2
             logger.warning("Out of memory. Doing the update again with a token budget of %d.", self.token_budget)
 
@@ -170,24 +213,34 @@ class Learner:
         objective = self.objective
         learns = sum_by(objective.needs_gradient(batch).long(), batch[objective.unit]) > 0
         values: _Values = defaultdict(list)
-        losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+        losses: _Values = defaultdict(list)
         # Rows without a gradient are still scored, so that the metrics cover the whole batch.
         for backward, rows in ((True, learns), (False, ~learns)):
             if not rows.any():
                 continue
             chosen = batch if rows.all() else batch[rows]
-            for _, part in micro_batches(chosen, objective.model.backbone, self.token_budget, objective.unit):
+            for own, part in sharding.own_passes(chosen, objective.model.backbone, self.token_budget, objective.unit):
                 with torch.set_grad_enabled(backward):
                     output = objective(part)
                     terms = {name: term for name, term in output.items() if name.startswith("loss_")}
                     loss = torch.stack(list(terms.values())).sum()
                 if backward:
-                    loss.backward()
-                for name, term in {"loss": loss, **(terms if len(terms) > 1 else {})}.items():
-                    losses[name] = losses[name] + term.detach()
-                for name, part_values in output.get("metrics", {}).items():
-                    values[name].append(part_values)
-        return values | {name: [total.reshape(1)] for name, total in losses.items()}
+                    (loss * 0 if own is None else loss).backward()
+                if own is not None:
+                    for name, term in {"loss": loss, **(terms if len(terms) > 1 else {})}.items():
+                        losses[name].append(term.detach().reshape(1))
+                    for name, part_values in output.get("metrics", {}).items():
+                        values[name].append(part_values)
+        return _joined(values) | {name: [torch.cat(x).sum(0, keepdim=True)] for name, x in _joined(losses).items()}
+
+
+def _joined(values: _Values) -> _Values:
+    """The values of all ranks, on the CPU."""
+    joined: _Values = defaultdict(list)
+    for own in ranks.gather({name: torch.cat(parts).cpu() for name, parts in values.items()}):
+        for name, part in own.items():
+            joined[name].append(part)
+    return joined
 
 
 def _reduce(name: str, values: Tensor) -> float:

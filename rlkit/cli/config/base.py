@@ -13,6 +13,8 @@ from rlkit.errors import InputError
 
 PATH = {"path": True}
 """Field metadata: the value may name a file, or be ``file.py:name``. The saved config has it as an absolute path."""
+ONCE = {"once": True}
+"""Field metadata: the flag is about this start of the run, and is not in the saved config."""
 
 
 @dataclass(kw_only=True)
@@ -26,6 +28,9 @@ class BaseConfig:
         """Each group checks its own flags here, after ``super().__post_init__()``."""
         if not 0 <= self.seed < 2**32:
             raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+
+    def check_place(self) -> None:
+        """Refuse, before anything slow is loaded, a place that the command may not write to."""
 
     def at_least(self, least: float, *names: str) -> None:
         for name in names:
@@ -42,11 +47,11 @@ class BaseConfig:
     def as_yaml(self) -> str:
         """Every flag, such that ``--config`` repeats the run from any folder."""
         values = dataclasses.asdict(self)
-        values |= {
-            field.name: _absolute(values[field.name])
-            for field in dataclasses.fields(self)
-            if field.metadata.get("path")
-        }
+        for field in dataclasses.fields(self):
+            if field.metadata.get("path"):
+                values[field.name] = _absolute(values[field.name])
+            elif field.metadata.get("once"):
+                del values[field.name]
         return yaml.safe_dump(values, allow_unicode=True)
 
 

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 import rlkit
-from rlkit.cli.config.base import BaseConfig
+from rlkit.cli.config.base import ONCE, BaseConfig
+from rlkit.run_folder import RunFolder
 
 
 @dataclass(kw_only=True)
@@ -13,20 +15,39 @@ class RunConfig(BaseConfig):
     max_steps: int = 100
     """A step is one round of collection, with all its updates."""
     eval_steps: int | None = None
-    """Evaluate this often, beside before the first step and after the last."""
+    """Evaluate this often, beside before the first step and after the last, and keep the best model."""
+    save_steps: int = 50
+    """Save a checkpoint this often, after the last step, and when stopped. 0 saves none."""
+    save_total_limit: int = 2
+    """How many of the last checkpoints to keep, beside the best."""
+    resume: bool = field(default=False, metadata=ONCE)
+    """Go on with the run in output_dir if there is one, and otherwise start it."""
+    report_to: list[str] = field(default_factory=list)
+    """Trackers that get the metrics too: tensorboard, wandb, trackio or mlflow."""
     merge_lora: bool = False
     """Export a whole model in the place of an adapter."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "max_steps", "eval_steps")
+        self.at_least(1, "max_steps", "eval_steps", "save_total_limit")
+        self.at_least(0, "save_steps")
+        self.only_with(self.save_steps, "checkpoints (--save_steps above 0)", "save_total_limit")
+        self.only_with(self.output_dir, "--output_dir", "resume")
+
+    def check_place(self) -> None:
+        if self.output_dir and os.environ.get("RANK", "0") == "0":
+            RunFolder(self.output_dir, self.recipe).check(self.resume)
 
     def build_run(self) -> rlkit.Run:
         return rlkit.Run(
             self.output_dir,
             self.max_steps,
             eval_steps=self.eval_steps,
+            save_steps=self.save_steps,
+            save_total_limit=self.save_total_limit,
+            resume=self.resume,
             merge_lora=self.merge_lora,
+            report_to=self.report_to,
             recipe=self.recipe,
             config=self.as_yaml(),
         )

@@ -1,0 +1,178 @@
+"""A model spread over ranks with FSDP2.
+
+The matrices of its layers are sharded by rows. The rest stays whole on every rank: the embeddings and the head,
+which are read outside the body's forward pass, and norms, biases and LoRA adapters, which are small.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from rlkit import ranks
+from rlkit.data import trim
+from rlkit.errors import InputError
+from rlkit.models.backbone import Backbone
+from rlkit.models.micro_batches import micro_batches
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A sharded tensor from a checkpoint: the rows that each rank held."""
+
+    parts: list[Tensor]
+
+
+def shard(backbone: Backbone) -> None:
+    """Shard in place, before an optimiser takes the weights. From then on, all ranks make each pass together."""
+    body = backbone.body
+    if is_sharded(backbone):
+        return
+    layers = [module for module in body.modules() if type(module).__name__ in (body._no_split_modules or ())]
+    if not layers:
+        raise InputError(f"{type(body).__name__} does not name its layers, so it cannot be sharded. Use one rank.")
+    matrices = {w for layer in layers for name, w in layer.named_parameters() if w.ndim > 1 and "lora_" not in name}
+    options: dict[str, Any] = {
+        "mesh": DeviceMesh.from_group(dist.group.WORLD, body.device.type),  # type: ignore[arg-type]
+        "ignored_params": set(body.parameters()) - matrices,
+        "reshard_after_forward": True,
+        # Autocast would round these matrices anyway. The plain path may hold some that it leaves alone.
+        "mp_policy": MixedPrecisionPolicy(
+            backbone.dtype if backbone.fast else None, torch.float32, cast_forward_inputs=False
+        ),
+    }
+    for module in (*reversed(layers), body):
+        fully_shard(module, **options)
+        module.set_gradient_divide_factor(1.0)  # Ranks add; the objective's weights have done the averaging.
+        module.set_force_sum_reduction_for_comms(True)
+
+
+def is_sharded(backbone: Backbone) -> bool:
+    return isinstance(backbone.body, FSDPModule)
+
+
+def own_passes(
+    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode"
+) -> Iterator[tuple[Tensor | None, TensorDict]]:
+    """As ``micro_batches``; for a sharded model, this rank's share of them.
+
+    Every rank gets as many. Those that only make up the number have ``None`` for their rows, and must not count.
+    """
+    if not is_sharded(backbone) or not len(batch):
+        yield from micro_batches(batch, backbone, token_budget, unit)
+        return
+    key = "group" if len(batch["group"].unique()) >= ranks.count() else unit
+    own = (balance(batch[key].cpu(), batch["length"].cpu(), ranks.count()) == ranks.index()).nonzero()[:, 0]
+    passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
+    missing = max(ranks.gather(len(passes))) - len(passes)
+    yield from ((own[rows], part) for rows, part in passes)
+    yield from [(None, trim(batch[batch[unit] == batch[unit][batch["length"].argmin()]]))] * missing
+
+
+def score_rows(
+    score: Callable[[TensorDict], Tensor], batch: TensorDict, backbone: Backbone, token_budget: int | None = None
+) -> Tensor:
+    """``[N, T]`` on the batch's device: ``score`` of each micro-batch, whichever rank computed it."""
+    result = torch.zeros(batch["tokens", "id"].shape)
+    for rows, part in own_passes(batch, backbone, token_budget):
+        values = score(part)
+        if rows is not None:
+            result[rows, : values.shape[1]] = values.cpu()
+    if is_sharded(backbone):
+        add_over_ranks([result])
+    return result.to(batch["tokens", "id"].device)
+
+
+def balance(ids: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """The rank of each row. Rows of one id stay together; the largest sets go first, each to the emptiest rank."""
+    distinct, index = ids.unique(return_inverse=True)
+    sizes = torch.zeros_like(distinct).index_add(0, index, tokens)
+    loads, owners = [0] * count, torch.zeros_like(distinct)
+    for i in sizes.argsort(descending=True, stable=True).tolist():
+        owners[i] = owner = loads.index(min(loads))
+        loads[owner] += int(sizes[i])
+    return owners[index]
+
+
+def add_over_ranks(tensors: Iterable[Tensor]) -> None:
+    """In place. Shards are left out: FSDP has added those."""
+    for work in [dist.all_reduce(x, async_op=True) for x in tensors if not isinstance(x, DTensor)]:
+        work.wait()
+
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The norm of whole and sharded tensors together, the same on every rank."""
+    norm = torch.nn.utils.get_total_norm([x for x in tensors if not isinstance(x, DTensor)])
+    if shards := [x.to_local() for x in tensors if isinstance(x, DTensor)]:
+        squares = torch.nn.utils.get_total_norm(shards).square()
+        add_over_ranks([squares])
+        norm = (norm.square() + squares).sqrt()
+    return norm
+
+
+def apart(weights: Sequence[Tensor]) -> list[list[Tensor]]:
+    """The whole tensors and the sharded ones, if there are any: torch's operations on lists refuse a mix."""
+    return [kind for sharded in (False, True) if (kind := [w for w in weights if isinstance(w, DTensor) == sharded])]
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """For a sharded tensor, all ranks must call this together."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(saved: Tensor | Shards, weight: Tensor) -> Tensor:
+    """``saved``, sharded as ``weight`` is if it has that shape, whatever the number of ranks that saved it."""
+    tensor = torch.cat(saved.parts) if isinstance(saved, Shards) else saved
+    if isinstance(tensor, DTensor) or not isinstance(weight, DTensor) or tensor.shape != weight.shape:
+        return tensor
+    size = -(-len(tensor) // ranks.count())
+    own = tensor[ranks.index() * size :][:size].to(weight.device, copy=True)
+    return DTensor.from_local(own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+
+
+@contextlib.contextmanager
+def swapped(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """For the while, a sharded model holds ``weights``, and they hold its own. They end up sharded as its own are."""
+
+    @torch.no_grad()
+    def swap() -> None:
+        for name, other in weights.items():
+            own = model.get_parameter(name)
+            weights[name] = own.detach().clone()
+            own.copy_(placed_like(other, own))
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module, frozen: bool = True) -> Iterator[None]:
+    """For the while, the first rank has whole weights, in host memory. ``frozen`` gathers the frozen ones too."""
+    places = [
+        (module._parameters, name, weight)
+        for module in model.modules()
+        for name, weight in module._parameters.items()
+        if isinstance(weight, DTensor) and (frozen or weight.requires_grad)
+    ]
+    try:
+        for store, name, weight in places:
+            full = whole(weight.detach())
+            if ranks.first():
+                store[name] = nn.Parameter(full.cpu(), weight.requires_grad)
+        yield
+    finally:
+        for store, name, weight in places:
+            store[name] = weight

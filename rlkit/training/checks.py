@@ -1,0 +1,41 @@
+"""What can be checked only when a run's parts are built, and should be before its first step."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlkit.errors import InputError
+from rlkit.training.learner import Learner
+
+logger = logging.getLogger(__name__)
+
+
+def check_context(model: Any, collector: Any) -> None:
+    """The lengths that were asked for must fit the model's context."""
+    rollout, limit = getattr(collector, "rollout", None), model.backbone.context_length
+    if rollout is not None and limit and (rollout.max_prompt_length or 1) + rollout.max_completion_length > limit:
+        prompt = f"--max_prompt_length {rollout.max_prompt_length}" if rollout.max_prompt_length else "a prompt"
+        raise InputError(
+            f"--max_completion_length {rollout.max_completion_length} and {prompt} do not fit the model's "
+            f"context of {limit} tokens. Ask for fewer."
+        )
+
+
+def check_disk(folder: Path, model: Any, parts: Iterable[Any], checkpoints: int, merge_lora: bool) -> None:
+    """Refuse if one checkpoint and the export do not fit; warn if ``checkpoints`` more of them do not."""
+    trained = {w for part in parts if isinstance(part, Learner) for w in part.objective.parameters() if w.requires_grad}
+    checkpoint = 12 * sum(weight.numel() for weight in trained)  # fp32 weights, and Adam's two moments
+    export = 4 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad or merge_lora)
+    free, wanted = shutil.disk_usage(folder).free, export + checkpoints * checkpoint
+    if free < wanted:
+        text = (
+            f"{folder} has {free / 1e9:.3g} GB free, and the run needs up to {wanted / 1e9:.3g} GB. Make room, choose "
+            "another --output_dir, lower --save_total_limit, or switch checkpoints off with --save_steps 0."
+        )
+        if free < export + min(1, checkpoints) * checkpoint:
+            raise InputError(text)
+        logger.warning("%s", text)
