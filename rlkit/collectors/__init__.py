@@ -1,6 +1,8 @@
 """Turns messages into batches."""
 
+from rlkit.collectors.async_collector import AsyncCollector
 from rlkit.collectors.collector import Collector
+from rlkit.collectors.ray_collector import RayCollector
 from rlkit.collectors.rollout import Rollout
 
-__all__ = ["Collector", "Rollout"]
+__all__ = ["AsyncCollector", "Collector", "RayCollector", "Rollout"]

@@ -12,7 +12,7 @@ from rlkit.collectors.rollout import Group, Rollout
 from rlkit.collectors.tally import Tally
 from rlkit.data import from_rows
 from rlkit.engines import Engine, Sampling
-from rlkit.envs import TaskSource
+from rlkit.envs import Task, TaskSource
 from rlkit.errors import InputError
 
 _SAMPLING = {field.name for field in dataclasses.fields(Sampling)}
@@ -40,15 +40,19 @@ class Collector:
             )
         self.tasks, self.engine, self.prompts_per_step, self.refills = tasks, engine, prompts_per_step, refills
         self.rollout = make_rollout(**settings)
-        self.player = Player(engine, self.rollout)
+        self.player = self._make_player()
         self.trainer_state = self.player.trainer_state
         self.tally = Tally()
+        self._undelivered: dict[int, dict[str, Any]] = {}
+        self._again: list[Task] = []
+        self._spent: list[int] = []
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> TensorDict:
         self.tally.counts.clear()
+        self._spent.clear()
         kept: list[Group] = []
         flat: list[Group] = []
         for _ in range(1 + self.refills):
@@ -57,9 +61,12 @@ class Collector:
         self.engine.rest()
         if self.refills:
             self.tally.counts["prompts/replaced"] = len(kept) + len(flat) - self.prompts_per_step
-        self.trainer_state.global_step += 1
         groups = sorted((kept + flat)[: self.prompts_per_step], key=lambda group: group.id)
-        return from_rows([row for group in groups for row in group.rows])
+        batch = from_rows([row for group in groups for row in group.rows])
+        for number in self._spent:
+            self._undelivered.pop(number, None)
+        self.trainer_state.global_step += 1
+        return batch
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -67,9 +74,16 @@ class Collector:
         return dict(self.tally.counts)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tasks": self.tasks.state_dict(), "steps": self.trainer_state.global_step}
+        """The position in the tasks, and that of each task which was drawn and is not yet in a batch."""
+        undelivered = list(self._undelivered.values())
+        return {"tasks": self.tasks.state_dict(), "undelivered": undelivered, "steps": self.trainer_state.global_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the state of any kind of collector. Its undelivered tasks are played first, from their start."""
+        self._undelivered, self._again = {}, []
+        for position in state["undelivered"]:
+            self.tasks.load_state_dict(position)
+            self._again.append(self._draw_new())
         self.tasks.load_state_dict(state["tasks"])
         self.trainer_state.global_step = state["steps"]
 
@@ -90,11 +104,24 @@ class Collector:
         while len(groups) < count:
             played = self._play(count - len(groups))
             self.tally.add(played)
+            self._spent += [group.id for group in played]
             groups += [group for group in played if group.rows]
         return groups
 
     def _play(self, count: int) -> list[Group]:
-        return self.player.play([self.tasks.draw() for _ in range(count)])
+        return self.player.play([self._draw() for _ in range(count)])
+
+    def _draw(self) -> Task:
+        return self._again.pop(0) if self._again else self._draw_new()
+
+    def _draw_new(self) -> Task:
+        position = self.tasks.state_dict()
+        task = self.tasks.draw()
+        self._undelivered[task.id] = position
+        return task
+
+    def _make_player(self) -> Player:
+        return Player(self.engine, self.rollout)
 
 
 def make_rollout(**settings: Any) -> Rollout:

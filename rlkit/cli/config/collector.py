@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import rlkit
 from rlkit.cli.config.engine import EngineConfig
@@ -15,6 +15,18 @@ class CollectorConfig(RolloutConfig, EngineConfig):
     """Groups in each batch."""
     refills: int = 0
     """Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal."""
+    max_staleness: int = 0
+    """Collect ahead of the learner, with weights up to this many steps old; 0 is in step."""
+    ray_workers: int = 0
+    """Play the episodes on this many Ray actors, each with its own engine."""
+    ray_address: str | None = None
+    """An existing Ray cluster, as host:port or auto. By default, one is started on this machine."""
+    ray_resources: dict[str, float] = field(default_factory=dict)
+    """For each worker, such as {CPU: 4, GPU: 0.5}: one CPU by default, and one GPU if the learner has one."""
+    ray_max_restarts: int = 3
+    """How often in a row a worker is restarted without finishing anything."""
+    worker_timeout: float = 600.0
+    """Seconds after which a Ray worker, or an engine that runs ahead, counts as hung."""
     eval_prompts: int | None = None
     """Evaluate on only the first so many held-out prompts."""
     eval_num_generations: int = 1
@@ -27,7 +39,10 @@ class CollectorConfig(RolloutConfig, EngineConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "prompts_per_step", "eval_prompts", "eval_num_generations", "eval_max_completion_length")
-        self.at_least(0, "refills", "eval_temperature")
+        self.at_least(0, "refills", "eval_temperature", "max_staleness", "ray_workers", "ray_max_restarts")
+        self.at_least(1e-3, "worker_timeout")
+        self.only_with(self.ray_workers, "--ray_workers", "ray_address", "ray_resources", "ray_max_restarts")
+        self.only_with(self.ray_workers or self.max_staleness, "--ray_workers or --max_staleness", "worker_timeout")
         if self.temperature == 0:
             raise InputError("--temperature must be above 0: greedy samples have nothing to learn from.")
         evaluating = (
@@ -40,8 +55,22 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         self.only_with(self.eval_data or self.eval_split or not self.data, "--eval_data", *evaluating)
 
     def build_collector(self, tasks: rlkit.envs.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
-        engine = self.build_engine(policy)
-        return rlkit.Collector(tasks, engine, self.prompts_per_step, refills=self.refills, **self.rollout_settings())
+        settings = self.rollout_settings() | {"prompts_per_step": self.prompts_per_step, "refills": self.refills}
+        if not (self.ray_workers or self.max_staleness):
+            return rlkit.Collector(tasks, self.build_engine(policy), **settings)
+        settings |= {"max_staleness": self.max_staleness, "timeout": self.worker_timeout}
+        if not self.ray_workers:
+            return rlkit.AsyncCollector(tasks, self.build_engine(policy), **settings)
+        return rlkit.RayCollector(
+            tasks,
+            policy,
+            workers=self.ray_workers,
+            make_engine=self.build_engine,
+            address=self.ray_address,
+            resources=self.ray_resources,
+            max_restarts=self.ray_max_restarts,
+            **settings,
+        )
 
     def build_evaluator(self, tasks: rlkit.Tasks | None, collector: rlkit.Collector) -> rlkit.Evaluator | None:
         if tasks is None:
