@@ -1,6 +1,18 @@
 """Token ids in; token ids, log-probs and a stop reason out."""
 
 from rlkit.engines.engine import Engine, Generation, Request, Sampling
+from rlkit.engines.external.sglang_server import SGLangServerEngine
+from rlkit.engines.external.vllm import VLLMEngine
+from rlkit.engines.external.vllm_server import VLLMServerEngine
 from rlkit.engines.local import LocalEngine
 
-__all__ = ["Engine", "Generation", "LocalEngine", "Request", "Sampling"]
+__all__ = [
+    "Engine",
+    "Generation",
+    "LocalEngine",
+    "Request",
+    "SGLangServerEngine",
+    "Sampling",
+    "VLLMEngine",
+    "VLLMServerEngine",
+]

@@ -182,4 +182,4 @@ class Engine(ABC):
 
     @abstractmethod
     def _load_weights(self) -> None:
-        """Take ``policy.named_weights()``. Running requests keep their cache; no new one may read an older cache."""
+        """Take ``policy.named_weights()``. Running requests go on; no new one may read an older cache."""

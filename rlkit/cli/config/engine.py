@@ -1,19 +1,48 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import rlkit
-from rlkit.cli.config.base import BaseConfig
+from rlkit.cli.config.base import PATH, BaseConfig
+from rlkit.errors import InputError
 
 
 @dataclass(kw_only=True)
 class EngineConfig(BaseConfig):
+    engine: Literal["local", "vllm", "vllm-server", "sglang-server"] = "local"
+    """What samples: rlkit's own engine, vLLM in this process, or servers that you have started."""
     engine_memory_gb: float | None = None
-    """For the engine's keys and values; a quarter of the device's memory by default."""
+    """For the engine's keys and values; a quarter of the device's memory by default (for vLLM on a CPU, 2 GiB)."""
+    vllm_kwargs: dict[str, Any] = field(default_factory=dict)
+    """For vllm.LLM, such as {max_model_len: 4096}."""
+    engine_urls: list[str] = field(default_factory=list)
+    """The servers, such as http://127.0.0.1:8000. The run overwrites their weights."""
+    engine_weights_dir: str | None = field(default=None, metadata=PATH)
+    """Where updates are written for the servers, which must see it too; by default the temporary folder."""
+    engine_timeout: float = 300.0
+    """Seconds that a server with work to do may stay silent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1e-6, "engine_memory_gb")
+        self.at_least(1e-6, "engine_memory_gb", "engine_timeout")
+        remote = self.engine.endswith("-server")
+        self.only_with(not remote, "--engine local or vllm", "engine_memory_gb")
+        self.only_with(self.engine == "vllm", "--engine vllm", "vllm_kwargs")
+        of_servers = ("engine_urls", "engine_weights_dir", "engine_timeout")
+        self.only_with(remote, "--engine vllm-server or sglang-server", *of_servers)
+        if remote and not self.engine_urls:
+            raise InputError(f"--engine {self.engine} needs --engine_urls, such as http://127.0.0.1:8000.")
 
-    def build_engine(self, policy: rlkit.Policy) -> rlkit.engines.Engine:
-        return rlkit.LocalEngine(policy, int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None)
+    def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int = 1) -> rlkit.engines.Engine:
+        """The engine of one of ``count`` ranks or workers. Servers are dealt out, since each can follow only one."""
+        budget = int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None
+        if self.engine == "local":
+            return rlkit.LocalEngine(policy, budget)
+        if self.engine == "vllm":
+            return rlkit.VLLMEngine(policy, budget, **self.vllm_kwargs)
+        if len(self.engine_urls) < count:
+            raise InputError(f"{count} ranks or workers need {count} servers or more in --engine_urls.")
+        kind = rlkit.VLLMServerEngine if self.engine == "vllm-server" else rlkit.SGLangServerEngine
+        urls = self.engine_urls[index::count]
+        return kind(policy, urls, weights_dir=self.engine_weights_dir, timeout=self.engine_timeout)

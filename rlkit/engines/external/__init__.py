@@ -1,0 +1,1 @@
+"""Engines that other projects run: vLLM in this process, and vLLM and SGLang as servers."""

@@ -1,0 +1,68 @@
+"""Holds an engine against the learner after each sync."""
+
+from __future__ import annotations
+
+import random
+
+import torch
+from tensordict import TensorDict
+
+from rlkit.engines.engine import Generation, Request, Sampling
+from rlkit.engines.sampler import Stream
+from rlkit.errors import RunError
+from rlkit.models import Policy
+
+_PROMPT_TOKENS = 300
+"""More than two of the largest cache blocks. The prompt never changes, so it would hit a cache that had survived."""
+_DRAWN_TOKENS = 8
+_SAMPLING = Sampling(temperature=0.7, ignore_eos=True)
+"""Not 1, which would hide log-probs that ignore the temperature."""
+
+
+class WeightCheck:
+    """Compares the log-probs of a few tokens, drawn after a fixed prompt, with the policy's.
+
+    Rounding can be larger than one update. So an engine whose answer has not changed in any bit is held to a
+    tighter limit, which comes from the gap that this answer had at first.
+    """
+
+    def __init__(self, policy: Policy, float32: bool) -> None:
+        self.policy = policy
+        self.tolerance, self.drift = (0.02, 1e-3) if float32 else (0.5, 0.1)
+        vocabulary = policy.causal_lm.config.get_text_config().vocab_size
+        self._prompt = random.Random(0).choices(range(min(vocabulary, 5000)), k=_PROMPT_TOKENS)
+        self._earlier: dict[str, tuple[list[float], float]] = {}
+
+    def request(self, context_length: int | None) -> Request:
+        room = context_length - _DRAWN_TOKENS if context_length else None
+        return Request(self._prompt[:room], _DRAWN_TOKENS, sampling=_SAMPLING)
+
+    def __call__(self, answers: dict[str, Stream]) -> None:
+        """``answers`` are to ``request``, by the name of what gave them."""
+        for place, answer in answers.items():
+            log_probs, gap = answer.generation.log_probs, self._gap(answer.request, answer.generation)
+            earlier, limit = self._earlier.get(place, ([], 0.0))
+            if log_probs != earlier:
+                limit = self.tolerance
+                self._earlier[place] = log_probs, min(limit, 3 * gap + self.drift)
+            if not gap <= limit:
+                cause = (
+                    "Its answer is the same as before the update: it kept its old weights."
+                    if log_probs == earlier
+                    else "It has stale weights or another model, or its log-probs ignore the temperature."
+                )
+                raise RunError(
+                    f"{place} disagrees with the learner after a weight update: log-probs differ by {gap:.2g} on "
+                    f"average, and the limit is {limit:.2g}. {cause} See docs/engines.md, or use --engine local."
+                )
+
+    @torch.no_grad()
+    def _gap(self, request: Request, generation: Generation) -> float:
+        ids, start = torch.tensor([[*request.prompt, *generation.ids]]), len(request.prompt)
+        row = {
+            "tokens": {"id": ids, "sampled": torch.arange(ids.shape[1])[None] >= start},
+            "length": torch.tensor([ids.shape[1]]),
+            "temperature": torch.tensor([_SAMPLING.temperature]),
+        }
+        expected = self.policy(TensorDict(row, [1])).log_prob[0, start:].cpu()
+        return float((expected - torch.tensor(generation.log_probs)).abs().mean())

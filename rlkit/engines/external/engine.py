@@ -1,0 +1,163 @@
+"""What the external engines share: requests that are interrupted for an update, and a check after it."""
+
+from __future__ import annotations
+
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rlkit.engines.engine import Engine, Finished, Request
+from rlkit.engines.external.check import WeightCheck
+from rlkit.engines.sampler import Stream
+from rlkit.models import Policy
+
+
+@dataclass(eq=False)
+class Leg:
+    """The part of a request that one version of the weights answers.
+
+    Attributes:
+        place: Which of the engine's ``places`` answers it.
+        before: The tokens that earlier legs drew.
+        handle: What the subclass needs to cancel it.
+    """
+
+    stream: Stream
+    place: int
+    before: Sequence[int] = ()
+    handle: Any = None
+
+
+Tokens = tuple[Leg, Sequence[int], Sequence[float]]
+"""New tokens of a leg, and their log-probs."""
+
+
+class ExternalEngine(Engine):
+    """A sync cancels what is running. The next step asks for the rest, with the tokens so far in the prompt.
+
+    So a sync waits for no request, no cache outlives its weights, and each token's version is exact.
+
+    Args:
+        places: What errors call each copy of the model.
+        float32: Whether all of them compute in fp32.
+
+    Attributes:
+        stamp: Names the weights that were sent last. It salts the prefix cache, which hides all older entries.
+    """
+
+    def __init__(self, policy: Policy, places: Sequence[str], float32: bool) -> None:
+        super().__init__(policy)
+        self.places, self.stamp = places, ""
+        self._check = WeightCheck(policy, float32 and policy.dtype == torch.float32)
+        self._vocabulary = policy.causal_lm.config.get_text_config().vocab_size
+        self._waiting: dict[Request, Leg] = {}
+        self._running: dict[Request, Leg] = {}
+        self._finished: dict[Request, Stream] = {}
+
+    def abort(self, request: Request) -> None:
+        self._waiting.pop(request, None)
+        self._finished.pop(request, None)
+        if leg := self._running.pop(request, None):
+            self._cancel(leg)
+
+    def close(self) -> None:
+        for request in [*self._waiting, *self._running, *self._finished]:
+            self.abort(request)
+
+    def _add(self, request: Request) -> None:
+        self._waiting[request] = Leg(Stream(request), self._route(request))
+
+    def _step(self) -> Finished:
+        assert self.version is not None, "call sync() before step() on an engine that does not follow its policy"
+        for request in list(self._waiting):
+            self._running[request] = leg = self._waiting.pop(request)
+            self._start(leg)
+        if self._running:
+            self._record(self._poll(), self.version)
+        finished, self._finished = self._finished, {}
+        return [(request, stream.generation) for request, stream in finished.items()]
+
+    def sync(self) -> None:
+        if self.version not in (None, self.policy.version):
+            self._record(self._unreported(), self.version)
+        super().sync()
+
+    def _load_weights(self) -> None:
+        interrupted, self._running = self._running, {}
+        resumed = {r: Leg(leg.stream, leg.place, leg.stream.generation.ids.copy()) for r, leg in interrupted.items()}
+        self._waiting = resumed | self._waiting
+        for leg in interrupted.values():
+            self._cancel(leg)
+        self.stamp = f"rlkit-{uuid.uuid4().hex}"
+        self._send_weights()
+        probes = [Leg(Stream(self._check.request(self.context_length)), place) for place in range(len(self.places))]
+        try:
+            for leg in probes:
+                self._running[leg.stream.request] = leg
+                self._start(leg)
+            while self._running:
+                self._record(self._poll(), self.policy.version)
+        finally:
+            for leg in probes:
+                self.abort(leg.stream.request)
+        self._check({self.places[leg.place]: leg.stream for leg in probes})
+
+    def _record(self, news: Iterable[Tokens], version: int) -> None:
+        """rlkit decides where a request ends, so that it does so alike on every engine."""
+        for leg, ids, log_probs in news:
+            request, generation = leg.stream.request, leg.stream.generation
+            if self._running.get(request) is not leg:
+                continue
+            for token, log_prob in zip(ids, log_probs, strict=True):
+                # A greedy token is certain. The product keeps a NaN, which `append` reports.
+                leg.stream.append(token, log_prob * (request.sampling.temperature > 0), version)
+                generation.stop_reason = self.stop_reason(request, generation.ids)
+                if generation.stop_reason:
+                    self.abort(request)
+                    self._finished[request] = leg.stream
+                    break
+
+    def _remainder(self, stream: Stream, drawn: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
+        """The prompt and the settings, under vLLM's names, that go on after ``drawn``."""
+        request, sampling = stream.request, stream.request.sampling
+        stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.end_tokens)}
+        return [*map(int, request.prompt), *drawn], {
+            "max_tokens": request.max_tokens - len(drawn),
+            "seed": int(stream.uniforms[len(drawn)] * 2**53),  # A seed used again would repeat its first draws.
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "stop_token_ids": sorted(token for token in stops if 0 <= token < self._vocabulary),
+            "ignore_eos": sampling.ignore_eos,
+            # A server fills in what is missing from the model's generation_config.json.
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+
+    def _route(self, request: Request) -> int:
+        return 0
+
+    @abstractmethod
+    def _start(self, leg: Leg) -> None: ...
+
+    @abstractmethod
+    def _cancel(self, leg: Leg) -> None:
+        """The leg may have ended already."""
+
+    @abstractmethod
+    def _poll(self) -> Iterable[Tokens]:
+        """Work or wait for a short while."""
+
+    @abstractmethod
+    def _unreported(self) -> Iterable[Tokens]:
+        """The tokens that are drawn and that ``_poll`` has not given yet."""
+
+    @abstractmethod
+    def _send_weights(self) -> None:
+        """Called with nothing running."""

@@ -1,0 +1,172 @@
+"""vLLM in the training process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit.engines.external import weights
+from rlkit.engines.external.engine import ExternalEngine, Leg, Tokens
+from rlkit.engines.external.vllm_worker import EXTENSION
+from rlkit.errors import InputError, RunError, import_extra
+from rlkit.models import Policy
+from rlkit.models.machine import total_memory
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""What ``max_lora_rank`` may be."""
+_CPU_BUDGET = 2 * 2**30
+
+
+class VLLMEngine(ExternalEngine):
+    """Samples with vLLM on the policy's device. On a GPU, it gives its memory back while the learner works.
+
+    A process can hold one at a time.
+
+    Args:
+        policy: Its weights are handed over in memory.
+        memory_budget: Bytes for keys and values: by default a quarter of a GPU's memory, or 2 GiB on a CPU.
+        options: For ``vllm.LLM``, such as ``max_model_len``.
+
+    Attributes:
+        llm: The ``vllm.LLM``.
+        sleeps: Whether ``rest`` puts it to sleep.
+        sends_adapter: Whether an update is the LoRA adapter alone.
+    """
+
+    def __init__(self, policy: Policy, memory_budget: int | None = None, **options: Any) -> None:
+        super().__init__(policy, ["vLLM"], float32=True)
+        on_gpu = policy.device.type == "cuda"
+        self._shares_ranks = torch.distributed.is_initialized()
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights need not leave the process.
+        for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}.items():
+            os.environ.setdefault(name, value)
+        if not self._shares_ranks and os.path.exists("/sys/class/net/lo"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Its group of one would listen on the network.
+        self._vllm = import_extra("vllm", "vllm")
+        rank = weights.adapter_rank(policy)
+        room = next((room for room in _LORA_RANKS if rank and rank <= room), None)
+        # vLLM's LoRA kernels for GPUs take 16-bit floats only.
+        self.sends_adapter = room is not None and not (on_gpu and policy.dtype == torch.float32)
+        budget = memory_budget or (total_memory(policy.device) // 4 if on_gpu else _CPU_BUDGET)
+        self._temporary = tempfile.TemporaryDirectory(prefix="rlkit-vllm-")
+        self._folder = Path(self._temporary.name)
+        weights.write_config(policy, self._folder)
+        settings = {
+            "load_format": "dummy",  # The first sync brings the weights.
+            "skip_tokenizer_init": True,
+            "dtype": str(policy.dtype).removeprefix("torch."),
+            "logprobs_mode": "processed_logprobs",
+            "generation_config": "vllm",
+            "max_model_len": -1,  # As much of the model's context as the budget holds.
+            "kv_cache_memory_bytes": budget,
+            "gpu_memory_utilization": min(1, budget / total_memory(policy.device)),  # It only asks that this be free.
+            "enable_sleep_mode": on_gpu,
+            "worker_extension_cls": EXTENSION,
+        }
+        if not on_gpu:  # There, seeds crash chunked prefill.
+            settings |= {"enforce_eager": True, "enable_chunked_prefill": False}
+        if self.sends_adapter:
+            settings |= {"enable_lora": True, "max_lora_rank": room}
+        if self._shares_ranks:
+            settings["distributed_executor_backend"] = "external_launcher"
+        self.llm = self._launch(settings | options)
+        self._core = self.llm.llm_engine
+        limit = self._core.model_config.max_model_len
+        self.context_length = min(self.context_length or limit, limit)
+        self.sleeps, self._asleep = self._core.model_config.enable_sleep_mode, False
+        self._adapter: Any = None
+        self._legs: dict[str, Leg] = {}
+        self._numbers = itertools.count(1)
+
+    def rest(self) -> None:
+        if self.sleeps and self.follows and not self._asleep and not self._running:
+            self.llm.sleep(level=1 if self.sends_adapter else 2)  # 1 parks the weights in the host's memory.
+            self._asleep, self.version = True, None
+
+    def close(self) -> None:
+        super().close()
+        # vLLM's shutdown destroys torch's process group. If that is the learners', it is left to the exit.
+        if self.llm is not None and not self._shares_ranks:
+            self._core.engine_core.shutdown()
+            self.llm = self._core = None
+        self._temporary.cleanup()
+
+    def _launch(self, settings: dict[str, Any]) -> Any:
+        """vLLM seeds the global generators and, on a CPU, disables ``torch.set_num_threads``: both are undone."""
+        saved = random.getstate(), np.random.get_state(), torch.set_num_threads
+        gpus = [self.policy.device] if self.policy.device.type == "cuda" else []
+        try:
+            with torch.random.fork_rng(gpus):
+                torch.cuda.empty_cache()
+                return self._vllm.LLM(str(self._folder), **settings)
+        except (ValueError, TypeError) as error:
+            self._temporary.cleanup()
+            raise InputError(f"vLLM cannot start with this model and these options: {error}") from error
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            torch.set_num_threads = saved[2]
+
+    def _send_weights(self) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["weights"])
+        if self._adapter is None:
+            tensors = weights.model_weights(self.policy, merged=not self.sends_adapter)
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            self.llm.collective_rpc("rlkit_repack_head")
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["kv_cache"])
+            self._asleep = False
+        if self.sends_adapter:
+            folder = self._folder / self.stamp
+            weights.write_adapter(self.policy, folder)
+            if self._adapter is not None:
+                self._core.remove_lora(self._adapter.lora_int_id)
+                shutil.rmtree(self._adapter.lora_path)
+            request = import_extra("vllm.lora.request", "vllm").LoRARequest
+            self._adapter = request(self.stamp, next(self._numbers), str(folder))
+
+    def _start(self, leg: Leg) -> None:
+        prompt, settings = self._remainder(leg.stream, leg.before)
+        kinds = self._vllm.sampling_params.RequestOutputKind
+        # Only stop strings need a look at each token, which costs time on the host.
+        kind = kinds.CUMULATIVE if leg.stream.request.sampling.stop else kinds.FINAL_ONLY
+        settings |= {"ignore_eos": True, "logprobs": 0, "detokenize": False, "output_kind": kind}
+        name = str(next(self._numbers))
+        inputs = self._vllm.inputs.tokens_input(prompt, cache_salt=self.stamp)
+        params = self._vllm.SamplingParams(**settings)
+        leg.handle = name, self._core.add_request(name, inputs, params, lora_request=self._adapter)
+        self._legs[name] = leg
+
+    def _cancel(self, leg: Leg) -> None:
+        if leg.handle and self._legs.pop(leg.handle[0], None):
+            self._core.abort_request([leg.handle[0]])
+
+    def _poll(self) -> Iterator[Tokens]:
+        for output in self._core.step():
+            leg, (completion,) = self._legs[output.request_id], output.outputs
+            yield _news(leg, completion.token_ids, completion.logprobs)
+            if output.finished and output.request_id in self._legs:
+                raise RunError(f"vLLM ended a request early ({completion.finish_reason}). See its log above.")
+
+    def _unreported(self) -> Iterator[Tokens]:
+        for leg in list(self._legs.values()):
+            state = self._core.output_processor.request_states[leg.handle[1]]
+            yield _news(leg, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs)
+
+
+def _news(leg: Leg, ids: list[int], log_probs: list[dict[int, Any]]) -> Tokens:
+    """Of all the leg's tokens, those that are not recorded yet."""
+    seen = len(leg.stream.generation.ids) - len(leg.before)
+    return leg, ids[seen:], [table[token].logprob for token, table in zip(ids[seen:], log_probs[seen:], strict=True)]

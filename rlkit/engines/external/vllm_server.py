@@ -1,0 +1,80 @@
+"""Stock ``vllm serve`` processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlkit.engines.external import weights
+from rlkit.engines.external.connection import Connection
+from rlkit.engines.external.nccl import Broadcast
+from rlkit.engines.external.server import Abilities, Call, ServerEngine
+from rlkit.engines.external.vllm_worker import EXTENSION
+from rlkit.models import Policy
+
+
+class VLLMServerEngine(ServerEngine):
+    """Samples on vLLM servers. Updates go by NCCL if all were started for it and the policy is on a GPU, else by file.
+
+    The arguments are those of ``ServerEngine``.
+    """
+
+    kind = "vLLM"
+    pause = "/pause?mode=abort", {}
+    resume = "/resume", {}
+    adapter_routes = "/v1"
+    stamp_route = "/weight_info"
+
+    def __init__(self, policy: Policy, urls: str | Sequence[str], **options: Any) -> None:
+        self._configs: dict[Connection, Any] = {}
+        super().__init__(policy, urls, **options)
+        backends = {(config["weight_transfer_config"] or {}).get("backend") for config in self._configs.values()}
+        by_nccl = backends == {"nccl"} and policy.device.type == "cuda"
+        self._broadcast = Broadcast(self.servers, policy.device) if by_nccl else None
+
+    def close(self) -> None:
+        if self._broadcast:
+            self._broadcast.close()
+        super().close()
+
+    async def _abilities(self, server: Connection) -> Abilities:
+        self._configs[server] = config = (await server.call("/server_info?config_format=json"))["vllm_config"]
+        model, lora = config["model_config"], config["lora_config"]
+        if model["logprobs_mode"] != "processed_logprobs":
+            raise ValueError("its log-probs ignore temperature and cuts. Add --logprobs-mode processed_logprobs.")
+        return Abilities(model["max_model_len"], "float32" in model["dtype"], lora["max_lora_rank"] if lora else 0)
+
+    def _completion(self, prompt: list[int], settings: dict[str, Any]) -> Call:
+        # The end tokens are among the stop tokens; the server's own may differ.
+        return "/v1/completions", settings | {
+            "model": self._adapter,
+            "prompt": prompt,
+            "cache_salt": self.stamp,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "stream": True,
+        }
+
+    def _tokens(self, event: Any, seen: int) -> tuple[list[int], list[float | None]]:
+        if not event["choices"] or not event["choices"][0].get("token_ids"):
+            return [], []
+        return event["choices"][0]["token_ids"], event["choices"][0]["logprobs"]["token_logprobs"]
+
+    def _reload(self, folder: str) -> Call:
+        return "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+
+    def _send_model(self) -> None:
+        if self._broadcast:
+            self._broadcast.join()
+            self._post("/start_weight_update", {})
+            self._broadcast.send(weights.model_weights(self.policy, merged=not self.sends_adapter))
+            self._post("/finish_weight_update", {})
+        else:
+            super()._send_model()
+            self._on_each(self._repack)
+
+    async def _repack(self, server: Connection) -> None:
+        if self._configs[server]["parallel_config"]["worker_extension_cls"] == EXTENSION:
+            await server.call("/collective_rpc", {"method": "rlkit_repack_head"})

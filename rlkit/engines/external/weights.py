@@ -1,0 +1,81 @@
+"""A policy's weights in the forms that external engines take."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from rlkit.errors import RunError, import_extra
+from rlkit.models import Policy
+from rlkit.models.lora import has_adapter, without_adapter_layers
+
+Weights = Iterable[tuple[str, Tensor]]
+_BUCKET_BYTES = 2**30
+
+
+def adapter_rank(policy: Policy) -> int | None:
+    """The rank of an adapter that can travel alone: one rank and scale, inside the layers, and nothing else trained."""
+    if not has_adapter(policy.model):
+        return None
+    config, model = policy.model.active_peft_config, policy.causal_lm
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    plain = all(".lora_A." in name or ".lora_B." in name for name in trained)
+    targets = [module for module in model.modules() if hasattr(module, "lora_A")]
+    linear = all(isinstance(m.get_base_layer(), nn.Linear) and m is not model.get_output_embeddings() for m in targets)
+    return config.r if plain and linear and not (config.rank_pattern or config.alpha_pattern) else None
+
+
+def model_weights(policy: Policy, merged: bool) -> Weights:
+    """The whole model in the policy's dtype: with any adapter added in, or the frozen model under it."""
+    weights = policy.named_weights() if merged else without_adapter_layers(policy.causal_lm).named_parameters()
+    return ((name, _whole(weight).to(policy.dtype)) for name, weight in weights)
+
+
+def buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
+    """About a gigabyte at a time, so that no second copy of the model is ever held."""
+    bucket: dict[str, Tensor] = {}
+    for name, weight in weights:
+        bucket[name] = weight.contiguous()
+        if sum(tensor.nbytes for tensor in bucket.values()) >= _BUCKET_BYTES:
+            yield bucket
+            bucket = {}
+    if bucket:
+        yield bucket
+
+
+def write_config(policy: Policy, folder: Path) -> None:
+    config = copy.deepcopy(policy.causal_lm.config)
+    config.architectures = config.architectures or [type(policy.causal_lm).__name__]
+    config.save_pretrained(folder)
+
+
+def write_model(policy: Policy, merged: bool, folder: Path) -> None:
+    write_config(policy, folder)
+    for number, bucket in enumerate(buckets(model_weights(policy, merged))):
+        _write(bucket, folder / f"model-{number:05}.safetensors")
+
+
+def write_adapter(policy: Policy, folder: Path) -> None:
+    """In peft's format. Its ``save_pretrained`` would ask the hub about the base model at every update."""
+    trained = {name: _whole(weight) for name, weight in policy.model.named_parameters() if weight.requires_grad}
+    state = import_extra("peft", "lora").get_peft_model_state_dict(
+        policy.model, trained, policy.model.active_adapter, save_embedding_layers=False
+    )
+    policy.model.active_peft_config.save_pretrained(folder)
+    _write(state, folder / "adapter_model.safetensors")
+
+
+def _whole(weight: Tensor) -> Tensor:
+    """A weight that FSDP has sharded is gathered."""
+    return getattr(weight.detach(), "full_tensor", weight.detach)()
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except Exception as error:  # safetensors has its own class for a full disk
+        raise RunError(f"Cannot write the engine's weights to {path}: {error}") from error
