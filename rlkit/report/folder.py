@@ -1,0 +1,81 @@
+"""All that the page shows of one run."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlkit.errors import InputError
+from rlkit.report import curves
+from rlkit.report.logs import Log, Record, as_text, number_or_none
+from rlkit.report.rollouts import index_evaluations, index_training, read_groups
+
+_RUN_VERSION = 1
+
+
+def read_run(folder: Path, budget: int) -> Record:
+    """Plain data. ``thinned`` says what was left out to keep the episodes to ``budget`` bytes and the curves short.
+
+    ``damaged`` names the lines that could not be read.
+    """
+    if not any((folder / name).is_file() for name in ("run.json", "metrics.jsonl", "eval.jsonl")):
+        inside = sorted(str(path.parent) for path in folder.glob("*/run.json"))
+        remedy = f"Name the runs inside it, such as {inside[-1]}." if inside else "Name the --output_dir of a run."
+        raise InputError(f"{folder} is not the folder of a run: it has no run.json. {remedy}")
+    about, config = _mapping(folder / "run.json", json.loads), _mapping(folder / "config.yaml", yaml.safe_load)
+    if (version := about.get("version", _RUN_VERSION)) != _RUN_VERSION:
+        raise InputError(
+            f"{folder / 'run.json'} has version {version!r}, and this rlkit reads {_RUN_VERSION}. Upgrade."
+        )
+    metrics_log, eval_log, rollouts_log = (Log(folder / f"{name}.jsonl") for name in ("metrics", "eval", "rollouts"))
+    held_out_logs = {
+        int(match[1]): Log(path)
+        for path in folder.glob("eval/*")
+        if (match := re.fullmatch(r"step-(\d+)\.jsonl", path.name))
+    }
+    metrics, evaluations = metrics_log.steps(), eval_log.steps()
+    training, training_kept = read_groups(index_training(rollouts_log), budget * 3 // 4)
+    held_out, held_out_kept = read_groups(index_evaluations(held_out_logs), budget // 4)
+
+    thinned = []
+    if (size := curves.steps_per_point(metrics)) > 1:
+        thinned.append(f"A point of a training curve is the mean of up to {size} steps, and its band is their range.")
+    if len(evaluations) > curves.MOST_POINTS:
+        thinned.append(f"{curves.MOST_POINTS} of {len(evaluations):,} evaluations are drawn.")
+    thinned += [
+        f"The {name} rollouts here are {kept}; search covers only these."
+        for name, kept in (("training", training_kept), ("held-out", held_out_kept))
+        if kept
+    ]
+    return {
+        "recipe": as_text(about.get("recipe", "")),
+        "config": {as_text(name): as_text(value) for name, value in config.items()},
+        "step": metrics[-1]["step"] if metrics else 0,
+        "max_steps": number_or_none(config.get("max_steps")),
+        "curves": curves.training_curves(metrics),
+        "evaluation": curves.evaluation_curves(evaluations),
+        "time": curves.time_parts(metrics),
+        "groups": {"training": training, "held out": held_out},
+        "thinned": thinned,
+        "damaged": [
+            f"{log.path.relative_to(folder).as_posix()}: left out {len(log.damaged):,} line(s) that are not one JSON "
+            f"record of a step, in UTF-8. The first is line {min(log.damaged)}."
+            for log in (metrics_log, eval_log, rollouts_log, *held_out_logs.values())
+            if log.damaged
+        ],
+    }
+
+
+def _mapping(path: Path, parse: Callable[[bytes], Any]) -> Record:
+    try:
+        value = (parse(path.read_bytes()) if path.exists() else None) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read. Mend it, or move it away.\n{error}") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must map names to values. Mend it, or move it away.")
+    return value
