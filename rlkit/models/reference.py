@@ -1,12 +1,18 @@
-"""A policy as it was when training began."""
+"""Policies that are not trained: the one that training began from, and a teacher."""
 
 from __future__ import annotations
 
+import os
+
+import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkit.errors import InputError
+from rlkit.models import sharding
+from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.policy import Policy
 from rlkit.models.twin import twin
 
@@ -20,7 +26,12 @@ class Reference:
 
     def __init__(self, policy: Policy) -> None:
         trained = {name: weight for name, weight in policy.causal_lm.named_parameters() if weight.requires_grad}
-        self._weights = {name: nn.Parameter(weight.detach().clone(), False) for name, weight in trained.items()}
+        self._weights: dict[str, Tensor] = {
+            name: nn.Parameter(w.detach().clone(), False) for name, w in trained.items()
+        }
+        self._policy = self._trained = policy
+        if sharding.is_sharded(policy.backbone):
+            return
         copies = {id(weight): self._weights[name] for name, weight in trained.items()}
         model = twin(policy.causal_lm)
         for module in model.modules():
@@ -32,7 +43,11 @@ class Reference:
 
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
         """``[N, T]`` on the batch's device, at each row's temperature; 0 where a token was not sampled."""
-        return self._policy.log_probs(batch, token_budget)
+        if not sharding.is_sharded(self._trained.backbone):
+            return self._policy.log_probs(batch, token_budget)
+        self._policy = self._trained  # A twin from before the sharding holds the whole model.
+        with sharding.swapped(self._policy.causal_lm, self._weights):
+            return self._policy.log_probs(batch, token_budget)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: weight.detach() for name, weight in self._weights.items()}
@@ -41,4 +56,12 @@ class Reference:
         if {name: w.shape for name, w in state.items()} != {name: w.shape for name, w in self._weights.items()}:
             raise InputError("The saved reference is that of another model.")
         for name, weight in self._weights.items():
-            weight.copy_(state[name])
+            weight.copy_(sharding.placed_like(state[name], weight))
+
+
+def load_frozen(name: str | os.PathLike[str], device: torch.device, dtype: torch.dtype) -> Policy:
+    """A policy that only scores, such as a teacher. Its weights are stored in ``dtype``, and not in fp32."""
+    model = load_model(AutoModelForCausalLM, name, device, dtype).requires_grad_(False)
+    for weight in model.parameters():  # Not model.to, which would also round the RoPE frequencies.
+        weight.data = weight.data.to(dtype)
+    return Policy(model, load_tokenizer(name), dtype)

@@ -1,8 +1,27 @@
 """Batch in, loss out."""
 
 from rlkit.objectives.aggregation import Constant, SequenceMean, TokenMean
+from rlkit.objectives.corrections import Masked, Truncated
+from rlkit.objectives.distill import DistillLoss
 from rlkit.objectives.grpo import GRPOLoss
 from rlkit.objectives.objective import Objective
-from rlkit.objectives.trust_regions import Clip
+from rlkit.objectives.online import OnlineObjective, Pass
+from rlkit.objectives.ppo import PPOLoss
+from rlkit.objectives.trust_regions import CISPO, SAPO, Clip
 
-__all__ = ["Clip", "Constant", "GRPOLoss", "Objective", "SequenceMean", "TokenMean"]
+__all__ = [
+    "CISPO",
+    "SAPO",
+    "Clip",
+    "Constant",
+    "DistillLoss",
+    "GRPOLoss",
+    "Masked",
+    "Objective",
+    "OnlineObjective",
+    "PPOLoss",
+    "Pass",
+    "SequenceMean",
+    "TokenMean",
+    "Truncated",
+]

@@ -2,61 +2,100 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlkit.data import sum_by
+from rlkit.data.batch import Key
+from rlkit.errors import InputError
 from rlkit.models import Policy
-from rlkit.objectives.aggregation import Aggregation
-from rlkit.objectives.objective import Objective
-from rlkit.objectives.trust_regions import Clip
+from rlkit.objectives.aggregation import Constant, SequenceMean, TokenMean
+from rlkit.objectives.online import OnlineObjective, Pass, PerToken
+from rlkit.objectives.trust_regions import CISPO, SAPO, Clip, TrustRegion
 
 
-class GRPOLoss(Objective):
-    """A trust region on current / old, weighted by the capped ratio old / engine.
+class GRPOLoss(OnlineObjective):
+    """A trust region on current / old, weighted by the bounded ratio old / engine.
 
-    Reads ``("tokens", "advantage")`` and, if they are there, ``old_log_prob`` and ``engine_log_prob``. Without
-    ``old_log_prob``, old is this very pass, detached.
+    Reads ``("tokens", "advantage")`` and, if they are there, ``old_log_prob`` and ``engine_log_prob``.
+
+    Args:
+        policy: What is trained.
+        ratio: Each token's own, or the geometric mean over its episode.
+        trust_region: ``Clip()`` by default.
+        settings: Those of ``OnlineObjective``: ``aggregation``, ``correction``, ``beta``, ``entropy_coef`` and
+            ``router_aux_loss_coef``.
     """
 
-    in_keys = (("tokens", "advantage"),)
+    in_keys: Sequence[Key] = (("tokens", "advantage"),)
 
     def __init__(
         self,
         policy: Policy,
         *,
-        trust_region: Clip | None = None,
-        aggregation: Aggregation | None = None,
-        correction_cap: float = 3.0,
+        ratio: Literal["token", "sequence"] = "token",
+        trust_region: TrustRegion | None = None,
+        **settings: Any,
     ) -> None:
-        super().__init__(policy, aggregation)
-        self.trust_region, self.correction_cap = trust_region or Clip(), correction_cap
+        super().__init__(policy, **settings)
+        if ratio not in ("token", "sequence"):
+            raise InputError(f'The ratio is "token" or "sequence", not {ratio!r}.')
+        self.ratio, self.trust_region = ratio, trust_region or Clip()
 
-    def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        scores = self.model(batch)
-        tokens = batch["tokens"].to(scores.log_prob.device, non_blocking=False)
-        sampled, advantage = tokens["sampled"], tokens["advantage"]
-        old = tokens.get("old_log_prob", scores.log_prob.detach())
-        ratio = (scores.log_prob - old).exp()
-        token_losses = self.trust_region(ratio, advantage)
-        low, high = self.trust_region.clipped(ratio, advantage)
-        metrics = {
-            "entropy": scores.entropy,
-            "clip_ratio/low_mean": low,
-            "clip_ratio/high_mean": high,
-            "clip_ratio/region_mean": low | high,
-        }
-        if (engine := tokens.get("engine_log_prob", None)) is not None:
-            correction = (old - engine).exp().clamp(max=self.correction_cap)
-            token_losses = token_losses * correction
-            metrics |= {f"sampling/sampling_logp_difference/{x}": (old - engine).abs() for x in ("mean", "max")}
-            metrics |= {f"sampling/importance_sampling_ratio/{x}": correction for x in ("min", "mean", "max")}
-        losses = {"loss_objective": self.add_up(token_losses, batch)}
-        return losses, {name: values[sampled] for name, values in metrics.items()}
+    @classmethod
+    def dapo(cls, policy: Policy, **settings: Any) -> Self:
+        """A higher upper clip, and the same weight for every token."""
+        return cls._preset(policy, settings, trust_region=Clip(0.2, 0.28), aggregation=TokenMean())
+
+    @classmethod
+    def dr_grpo(cls, policy: Policy, max_completion_length: int, **settings: Any) -> Self:
+        """No division by an episode's length. It goes with ``GroupAdvantage(scale="none")``."""
+        return cls._preset(policy, settings, trust_region=Clip(0.2, 0.2), aggregation=Constant(max_completion_length))
+
+    @classmethod
+    def gspo(cls, policy: Policy, **settings: Any) -> Self:
+        """Whole episodes are clipped."""
+        return cls._preset(
+            policy, settings, ratio="sequence", trust_region=Clip(3e-4, 4e-4), aggregation=SequenceMean()
+        )
+
+    @classmethod
+    def cispo(cls, policy: Policy, **settings: Any) -> Self:
+        """The weight is clipped, and not the update."""
+        return cls._preset(policy, settings, trust_region=CISPO(), aggregation=TokenMean())
+
+    @classmethod
+    def sapo(cls, policy: Policy, **settings: Any) -> Self:
+        """A smooth gate."""
+        return cls._preset(policy, settings, trust_region=SAPO(), aggregation=SequenceMean())
+
+    @classmethod
+    def _preset(cls, policy: Policy, given: dict[str, Any], **preset: Any) -> Self:
+        return cls(policy, **preset | given)
+
+    def terms(self, run: Pass) -> tuple[PerToken, PerToken]:
+        ratio = (run.log_ratio if self.ratio == "token" else _episode_mean(run)).exp()
+        advantage, metrics = run.tokens["advantage"], {}
+        if hasattr(self.trust_region, "clipped"):
+            low, high = self.trust_region.clipped(ratio, advantage)
+            metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
+        return {"loss_objective": run.correction * self.trust_region(ratio, advantage, run.scores.log_prob)}, metrics
 
     def needs_gradient(self, batch: TensorDict) -> Tensor:
-        return super().needs_gradient(batch) & batch["tokens", "advantage"].any(1)
+        regularised = bool(self.beta or self.entropy_coef or self.router_aux_loss_coef)
+        return super().needs_gradient(batch) & (batch["tokens", "advantage"].any(1) | regularised)
 
-    def before_updates(self, batch: TensorDict, token_budget: int | None) -> TensorDict:
-        if batch.get(("tokens", "old_log_prob"), None) is None:
-            batch["tokens", "old_log_prob"] = self.model.log_probs(batch, token_budget)
-        return batch
+
+def _episode_mean(run: Pass) -> Tensor:
+    """The episode's mean log-ratio in value, and each token's own in gradient (GSPO-token).
+
+    Where an episode's tokens share their advantage and weight, the loss has GSPO's gradient. Where they do not,
+    each token still learns from its own.
+    """
+    sampled, episode, log_ratio = run.tokens["sampled"], run.batch["episode"], run.log_ratio.detach()
+    total, count = sum_by(torch.where(sampled, log_ratio, 0).sum(1), episode), sum_by(sampled.sum(1), episode)
+    return (total / count.clamp(min=1))[:, None] + (run.log_ratio - log_ratio)

@@ -1,8 +1,28 @@
 """Batch in, batch out."""
 
-from rlkit.transforms.advantage import GroupAdvantage
-from rlkit.transforms.scoring import OldLogProb, ReferenceLogProb
+from rlkit.transforms.advantage import GroupAdvantage, LeaveOneOutAdvantage
+from rlkit.transforms.returns import GAE, BatchAdvantage
+from rlkit.transforms.scoring import CriticValue, OldLogProb, ReferenceLogProb
 from rlkit.transforms.selection import TopK
+from rlkit.transforms.shaping import KLPenalty, MaskTruncated, OverlongPenalty, TruncationPenalty, WeightedReward
+from rlkit.transforms.token_rewards import set_reward, token_rewards
 from rlkit.transforms.transform import Transform
 
-__all__ = ["GroupAdvantage", "OldLogProb", "ReferenceLogProb", "TopK", "Transform"]
+__all__ = [
+    "GAE",
+    "BatchAdvantage",
+    "CriticValue",
+    "GroupAdvantage",
+    "KLPenalty",
+    "LeaveOneOutAdvantage",
+    "MaskTruncated",
+    "OldLogProb",
+    "OverlongPenalty",
+    "ReferenceLogProb",
+    "TopK",
+    "Transform",
+    "TruncationPenalty",
+    "WeightedReward",
+    "set_reward",
+    "token_rewards",
+]

@@ -1,10 +1,11 @@
-"""Log-probs of a batch's tokens, kept for later passes."""
+"""Log-probs and values of a batch's tokens, kept for later passes."""
 
 from __future__ import annotations
 
+import torch
 from tensordict import TensorDict
 
-from rlkit.models import Policy, Reference
+from rlkit.models import Policy, Reference, ScalarModel, ValueHead, micro_batches
 from rlkit.transforms.transform import Transform
 
 
@@ -36,3 +37,40 @@ class ReferenceLogProb(Transform):
     def transform(self, batch: TensorDict) -> TensorDict:
         batch[self.out_keys[0]] = self.reference.log_probs(batch, self.token_budget)
         return batch
+
+
+class CriticValue(Transform):
+    """Writes the critic's value of the state in which each sampled token was drawn.
+
+    Args:
+        critic: A head on the policy, or a model of its own.
+        policy: Also write its ``old_log_prob``, which several updates on one batch need. A ``ValueHead`` gets both
+            from one pass.
+        token_budget: As for ``Learner``.
+    """
+
+    in_keys = (("tokens", "id"), ("tokens", "sampled"))
+
+    def __init__(
+        self, critic: ValueHead | ScalarModel, policy: Policy | None = None, token_budget: int | None = None
+    ) -> None:
+        super().__init__()
+        self.critic, self.policy, self.token_budget = critic, policy, token_budget
+        self.out_keys = [("tokens", "value")] + [("tokens", "old_log_prob")] * (policy is not None)
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        fields = [torch.zeros_like(batch["tokens", "id"], dtype=torch.float32) for _ in self.out_keys]
+        for rows, part in micro_batches(batch, self.critic.backbone, self.token_budget):
+            for field, values in zip(fields, self._score(part), strict=True):
+                field[rows, : values.shape[1]] = values.to(field.device)
+        for key, field in zip(self.out_keys, fields, strict=True):
+            batch[key] = field
+        return batch
+
+    def _score(self, part: TensorDict) -> list[torch.Tensor]:
+        if self.policy is None:
+            return [self.critic.values(part)]
+        scores = self.policy(part)
+        if isinstance(self.critic, ValueHead):
+            return [self.critic.read(scores.states, part["tokens", "sampled"]), scores.log_prob]
+        return [self.critic.values(part), scores.log_prob]

@@ -8,6 +8,8 @@ from rlkit.cli.config.collector import CollectorConfig
 from rlkit.cli.config.engine import EngineConfig
 from rlkit.cli.config.learner import LearnerConfig
 from rlkit.cli.config.model import ModelConfig
+from rlkit.cli.config.online import OnlineConfig
+from rlkit.cli.config.policy_gradient import PolicyGradientConfig
 from rlkit.cli.config.rollout import RolloutConfig
 from rlkit.cli.config.run import RunConfig
 from rlkit.cli.config.tasks import TaskConfig
@@ -18,6 +20,8 @@ __all__ = [
     "EngineConfig",
     "LearnerConfig",
     "ModelConfig",
+    "OnlineConfig",
+    "PolicyGradientConfig",
     "RolloutConfig",
     "RunConfig",
     "TaskConfig",

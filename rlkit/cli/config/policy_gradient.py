@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import rlkit
+from rlkit.cli.config.online import OnlineConfig
+from rlkit.errors import InputError
+
+
+@dataclass(kw_only=True)
+class PolicyGradientConfig(OnlineConfig):
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """The ratio current / old: each token's own, or the geometric mean over its episode."""
+    trust_region: Literal["clip", "cispo", "sapo"] = "clip"
+    """What limits a batch's second and later updates."""
+    epsilon: float = 0.2
+    """The clip's lower bound is 1 - epsilon."""
+    epsilon_high: float = 0.28
+    """The clip's upper bound is 1 + epsilon_high."""
+    delta: float | None = None
+    """The dual clip: an upper bound on the ratio for negative advantages."""
+    cispo_cap: float = 5.0
+    """CISPO's upper bound on the ratio."""
+    sapo_temperature_pos: float = 1.0
+    """SAPO's temperature for positive advantages."""
+    sapo_temperature_neg: float = 1.05
+    """SAPO's temperature for negative advantages."""
+    beta: float = 0.0
+    """The weight of the KL to the model as it was at the start. At 0 there is no reference."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where the KL is paid."""
+    overlong_length: int | None = None
+    """DAPO's penalty, rising from 0 to 1 over the last so many tokens of max_completion_length."""
+    truncation_penalty: float = 0.0
+    """Taken from the reward of each episode that was cut off."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "epsilon", "epsilon_high", "beta", "truncation_penalty")
+        self.at_least(1, "cispo_cap", "overlong_length")
+        self.at_least(1 + self.epsilon_high + 1e-9, "delta")
+        self.at_least(1e-6, "sapo_temperature_pos", "sapo_temperature_neg")
+        self.only_with(self.trust_region == "clip", "--trust_region clip", "epsilon", "epsilon_high", "delta")
+        self.only_with(self.trust_region == "cispo", "--trust_region cispo", "cispo_cap")
+        temperatures = ("sapo_temperature_pos", "sapo_temperature_neg")
+        self.only_with(self.trust_region == "sapo", "--trust_region sapo", *temperatures)
+        self.only_with(self.beta, "--beta above 0", "kl_in")
+        if (self.overlong_length or 0) > (self.max_completion_length or 0):
+            raise InputError(
+                f"--overlong_length must be at most --max_completion_length, {self.max_completion_length}."
+            )
+
+    def loss_settings(self) -> dict[str, Any]:
+        """For ``GRPOLoss`` and ``PPOLoss``."""
+        trust_regions = {
+            "clip": rlkit.objectives.Clip(self.epsilon, self.epsilon_high, self.delta),
+            "cispo": rlkit.objectives.CISPO(self.cispo_cap),
+            "sapo": rlkit.objectives.SAPO(self.sapo_temperature_pos, self.sapo_temperature_neg),
+        }
+        return super().loss_settings() | {
+            "ratio": self.importance_sampling_level,
+            "trust_region": trust_regions[self.trust_region],
+            "beta": self.beta if self.kl_in == "loss" else 0.0,
+        }
+
+    def build_reference(self, policy: rlkit.Policy) -> rlkit.Reference | None:
+        return rlkit.Reference(policy) if self.beta else None
+
+    def build_transforms(self, reference: rlkit.Reference | rlkit.Policy | None) -> list[rlkit.transforms.Transform]:
+        transforms = super().build_transforms(reference)
+        if self.overlong_length and self.max_completion_length:
+            transforms.append(rlkit.transforms.OverlongPenalty(self.max_completion_length, self.overlong_length))
+        if self.truncation_penalty:
+            transforms.append(rlkit.transforms.TruncationPenalty(self.truncation_penalty))
+        if self.kl_in == "reward":
+            transforms.append(rlkit.transforms.KLPenalty(self.beta))
+        return transforms

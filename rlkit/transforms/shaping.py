@@ -1,0 +1,109 @@
+"""Changes to rewards. They come before advantages, and an episode that was not scored stays so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlkit.data import column, episode_tokens, require, sum_by
+from rlkit.errors import InputError
+from rlkit.transforms.token_rewards import set_reward, token_rewards
+from rlkit.transforms.transform import Transform
+
+_READ = ("reward", "episode", "part", ("tokens", "sampled"))
+_WRITTEN = ("reward", ("tokens", "reward"))
+
+
+class WeightedReward(Transform):
+    """Makes ``reward`` anew from ``rewards.<name>``, so it comes before other shaping. A missing part counts as 0.
+
+    Args:
+        weights: One for each of the batch's rewards. That of ``"env"`` applies to each turn's reward.
+    """
+
+    in_keys = ("rewards", *_READ)
+    out_keys = _WRITTEN
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        super().__init__()
+        self.weights = dict(weights)
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        parts = dict(batch["rewards"].items())
+        if missing := parts.keys() - self.weights.keys():
+            raise InputError(f"WeightedReward has no weight for the batch's rewards: {', '.join(sorted(missing))}.")
+        total = torch.stack([self.weights[name] * values.nan_to_num() for name, values in parts.items()]).sum(0)
+        batch["tokens", "reward"] = token_rewards(batch) * self.weights.get("env", 1.0)
+        return set_reward(batch, torch.where(batch["reward"].isfinite(), total, torch.nan))
+
+
+class OverlongPenalty(Transform):
+    """DAPO's soft punishment: from 0 at ``max_length - soft_length`` sampled tokens, up to 1 at ``max_length``."""
+
+    in_keys = _READ
+    out_keys = _WRITTEN
+
+    def __init__(self, max_length: int, soft_length: int) -> None:
+        super().__init__()
+        if not 0 < soft_length <= max_length:
+            raise InputError(f"The overlong penalty's soft length must be from 1 to {max_length}, not {soft_length}.")
+        self.max_length, self.soft_length = max_length, soft_length
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        excess = episode_tokens(batch) - (self.max_length - self.soft_length)
+        return set_reward(batch, batch["reward"] - (excess / self.soft_length).clamp(0, 1))
+
+
+class TruncationPenalty(Transform):
+    """Takes ``penalty`` from the reward of each episode that was cut off: its stop reason is ``"length"``."""
+
+    in_keys = ("stop_reason", *_READ)
+    out_keys = _WRITTEN
+
+    def __init__(self, penalty: float = 1.0) -> None:
+        super().__init__()
+        self.penalty = penalty
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        return set_reward(batch, batch["reward"] - self.penalty * _truncated(batch))
+
+
+class MaskTruncated(Transform):
+    """Leaves the episodes that were cut off out of the loss. Their rewards still count in their group's baseline."""
+
+    in_keys = ("stop_reason",)
+    out_keys = ("masked",)
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        return batch.set("masked", _truncated(batch) | batch.get("masked", False))
+
+
+class KLPenalty(Transform):
+    """KL in the reward: each sampled token pays ``beta * (log-prob - reference's log-prob)``.
+
+    The log-prob is ``old_log_prob`` if the batch has it, else ``engine_log_prob``, which costs no pass.
+    """
+
+    in_keys = (("tokens", "ref_log_prob"), *_READ)
+    out_keys = _WRITTEN
+
+    def __init__(self, beta: float) -> None:
+        super().__init__()
+        self.beta = beta
+
+    def transform(self, batch: TensorDict) -> TensorDict:
+        tokens = batch["tokens"]
+        name = "engine_log_prob" if "engine_log_prob" in tokens and "old_log_prob" not in tokens else "old_log_prob"
+        require(batch, [("tokens", name)], "KLPenalty")
+        paying = tokens["sampled"] & batch["reward"].isfinite()[:, None]
+        penalty = torch.where(paying, self.beta * (tokens[name] - tokens["ref_log_prob"]), 0)
+        batch["tokens", "reward"] = token_rewards(batch) - penalty
+        return batch.set("reward", batch["reward"] - sum_by(penalty.sum(1), batch["episode"]))
+
+
+def _truncated(batch: TensorDict) -> Tensor:
+    cut = [reason == "length" for reason in column(batch, "stop_reason")]
+    return torch.tensor(cut, dtype=torch.bool, device=batch["length"].device)

@@ -1,0 +1,62 @@
+"""On-policy distillation: the student samples, and moves towards a teacher's opinion of each token."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import rlkit
+from rlkit.cli.config import OnlineConfig
+from rlkit.cli.config.base import PATH
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+
+@dataclass(kw_only=True)
+class Config(OnlineConfig):
+    teacher_model: str = field(default="HuggingFaceTB/SmolLM2-360M-Instruct", metadata=PATH)
+    """A hub id or a folder. It must have the student's tokenizer."""
+
+    def __post_init__(self) -> None:
+        # The shared checks want a reward beside --data, and distillation needs none.
+        given, self.reward = self.reward, self.reward or ["none"]
+        super().__post_init__()
+        self.reward = given
+        self.only_with(self.reward, "--reward", "reward_weights")
+        self.only_with(False, "a recipe that learns from rewards", "refills")
+
+    def build_teacher(self, student: rlkit.Policy) -> rlkit.Policy:
+        teacher = rlkit.models.load_frozen(self.teacher_model, student.device, student.dtype)
+        self.same_tokens(student, teacher, "--teacher_model")
+        return teacher
+
+
+def evaluate(
+    evaluator: rlkit.Evaluator, student: rlkit.Policy, teacher: rlkit.Policy, config: Config
+) -> tuple[dict[str, float], TensorDict]:
+    """Adds ``loss``: the mean of log student - log teacher over the sampled tokens, at the training temperature."""
+    metrics, batch = evaluator()
+    tempered = batch.copy().set("temperature", batch["temperature"].clone().fill_(config.temperature))
+    gap = student.log_probs(tempered, config.token_budget) - teacher.log_probs(tempered, config.token_budget)
+    known = {name: value for name, value in metrics.items() if not math.isnan(value)}
+    return known | {"loss": float(gap[batch["tokens", "sampled"]].mean())}, batch
+
+
+def main(config: Config) -> None:
+    tasks, held_out = config.build_tasks()
+    with config.build_run() as run:
+        student = config.build_policy()
+        teacher = config.build_teacher(student)
+        collector = config.build_collector(tasks, student)
+        evaluator = config.build_evaluator(held_out, collector)
+        evaluation = evaluator and functools.partial(evaluate, evaluator, student, teacher, config)
+        transforms = config.build_transforms(teacher)
+        learner = config.build_learner(rlkit.DistillLoss(student, **config.loss_settings()))
+
+        for batch in run.steps(student, collector, evaluation, learner=learner):
+            for transform in transforms:
+                batch = transform(batch)
+            run.log(learner.step(batch))

@@ -1,0 +1,9 @@
+# The base of every `rlkit ppo` run. A --config file overrides it, and flags override both.
+# With no data and no env, the task is generated two-digit sums.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+max_steps: 30
+prompts_per_step: 8
+num_generations: 8
+mini_batches: 2
+learning_rate: 1.0e-5
+seed: 0

@@ -1,0 +1,73 @@
+"""PPO: a critic estimates each token's value, and the policy moves towards the tokens that beat it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import rlkit
+from rlkit.cli.config import PolicyGradientConfig
+from rlkit.cli.config.base import PATH
+
+
+@dataclass(kw_only=True)
+class Config(PolicyGradientConfig):
+    epsilon_high: float = 0.2
+    """The clip's upper bound is 1 + epsilon_high."""
+    critic_model: str | None = field(default=None, metadata=PATH)
+    """Train a separate critic from this model, which has the policy's tokenizer. By default, a head on the policy."""
+    critic_learning_rate: float | None = None
+    """By default 1e-4 for a head, and 1e-5 for a separate critic."""
+    vf_coef: float = 0.1
+    """The weight of the value loss."""
+    cliprange_value: float | None = 0.2
+    """How far a batch's updates may move a value."""
+    gamma: float = 1.0
+    """The discount for each sampled token."""
+    lam: float = 0.95
+    """GAE's lambda: from 0 (one step, then the critic) to 1 (the whole return)."""
+    whiten_advantages: bool = True
+    """Give each batch's advantages mean 0 and standard deviation 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "critic_learning_rate", "vf_coef", "cliprange_value")
+        self.fractions("gamma", "lam")
+
+    def build_critic(self, policy: rlkit.Policy) -> rlkit.ValueHead | rlkit.ScalarModel:
+        if self.critic_model is None:
+            return rlkit.ValueHead(policy)
+        options = self.model_options() | {"device": policy.device, "dtype": policy.dtype}
+        critic = rlkit.ScalarModel.from_pretrained(self.critic_model, **options)
+        self.same_tokens(policy, critic, "--critic_model")
+        for weight in critic.head.parameters():  # A random head would drown the first steps' rewards.
+            weight.detach().zero_()
+        return critic
+
+
+def main(config: Config) -> None:
+    tasks, held_out = config.build_tasks()
+    with config.build_run() as run:
+        policy = config.build_policy()
+        critic, reference = config.build_critic(policy), config.build_reference(policy)
+        collector = config.build_collector(tasks, policy)
+        evaluator = config.build_evaluator(held_out, collector)
+        several_updates = config.num_iterations * config.mini_batches > 1
+        transforms = [
+            rlkit.CriticValue(critic, policy if several_updates else None, config.token_budget),
+            *config.build_transforms(reference),
+            rlkit.GAE(config.gamma, config.lam, config.whiten_advantages),
+        ]
+        loss = rlkit.PPOLoss(
+            policy,
+            critic,
+            vf_coef=config.vf_coef,
+            cliprange_value=config.cliprange_value,
+            critic_learning_rate=config.critic_learning_rate,
+            **config.loss_settings(),
+        )
+        learner = config.build_learner(loss)
+
+        for batch in run.steps(policy, collector, evaluator, learner=learner, reference=reference):
+            for transform in transforms:
+                batch = transform(batch)
+            run.log(learner.step(batch))
