@@ -34,7 +34,8 @@ def vllm_server(folder, *flags):
         address = free.getsockname()
     command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--host", address[0], "--port", str(address[1])]
     command += ["--logprobs-mode", "processed_logprobs", "--dtype", "float32", "--enforce-eager"]
-    command += ["--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "100000000", *flags]
+    command += ["--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "100000000"]
+    command += ["--disable-uvicorn-access-log", *flags]
     env = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_LOGGING_LEVEL": "WARNING"}

@@ -124,7 +124,7 @@ def test_a_seed_decides_the_tokens_and_no_two_share_a_stream(engine):
 
 @pytest.mark.parametrize("ignore_eos", [False, True])
 def test_every_end_token_stops_a_row_and_is_kept(engine, ignore_eos):
-    sampling = Sampling(3.0, stop_token_ids=[30, 31, 32, 10**6], ignore_eos=ignore_eos)
+    sampling = Sampling(2.0, stop_token_ids=[30, 31, 32, 10**6], ignore_eos=ignore_eos)
     generations = engine.generate([Request([4, 5], 20, seed, sampling) for seed in range(32)])
     ends = {30, 31, 32} | (set() if ignore_eos else END_TOKENS)
     for generation in generations:

@@ -34,15 +34,18 @@ class EngineConfig(BaseConfig):
         if remote and not self.engine_urls:
             raise InputError(f"--engine {self.engine} needs --engine_urls, such as http://127.0.0.1:8000.")
 
-    def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int = 1) -> rlkit.engines.Engine:
-        """The engine of one of ``count`` ranks or workers. Servers are dealt out, since each can follow only one."""
+    def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int | None = None) -> rlkit.engines.Engine:
+        """The engine of one of ``count`` workers, or else of this rank. Servers are dealt out: each follows one."""
+        from rlkit import ranks
+
         budget = int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None
         if self.engine == "local":
             return rlkit.LocalEngine(policy, budget)
         if self.engine == "vllm":
             return rlkit.VLLMEngine(policy, budget, **self.vllm_kwargs)
-        if len(self.engine_urls) < count:
-            raise InputError(f"{count} ranks or workers need {count} servers or more in --engine_urls.")
+        index, count = (index, count) if count else (ranks.index(), ranks.count())
+        if len(self.engine_urls) % count:
+            raise InputError(f"Each of {count} ranks or workers needs as many servers of its own in --engine_urls.")
         kind = rlkit.VLLMServerEngine if self.engine == "vllm-server" else rlkit.SGLangServerEngine
         urls = self.engine_urls[index::count]
         return kind(policy, urls, weights_dir=self.engine_weights_dir, timeout=self.engine_timeout)

@@ -13,6 +13,7 @@ import torch
 from rlkit.engines.engine import Engine, Finished, Request
 from rlkit.engines.external.check import WeightCheck
 from rlkit.engines.sampler import Stream
+from rlkit.errors import InputError
 from rlkit.models import Policy
 
 
@@ -49,6 +50,9 @@ class ExternalEngine(Engine):
         stamp: Names the weights that were sent last. It salts the prefix cache, which hides all older entries.
     """
 
+    temperatures = (0.01, 2.0)
+    """What it takes beside 0. vLLM refuses more, and raises less without a word."""
+
     def __init__(self, policy: Policy, places: Sequence[str], float32: bool) -> None:
         super().__init__(policy)
         self.places, self.stamp = places, ""
@@ -69,6 +73,9 @@ class ExternalEngine(Engine):
             self.abort(request)
 
     def _add(self, request: Request) -> None:
+        (low, high), temperature = self.temperatures, request.sampling.temperature
+        if temperature and not low <= temperature <= high:
+            raise InputError(f"{self.places[0]} takes a temperature of 0, or {low:g} to {high:g}, not {temperature}.")
         self._waiting[request] = Leg(Stream(request), self._route(request))
 
     def _step(self) -> Finished:

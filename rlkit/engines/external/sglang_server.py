@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rlkit.engines.engine import Request
@@ -18,6 +19,7 @@ class SGLangServerEngine(ServerEngine):
     resume = "/continue_generation", {}
     adapter_routes = ""
     stamp_route = "/model_info"
+    temperatures = (1e-6, math.inf)
 
     def _add(self, request: Request) -> None:
         sampling = request.sampling

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlkit.errors import RunError, import_extra
 from rlkit.models import Policy
 from rlkit.models.lora import has_adapter, without_adapter_layers
+from rlkit.models.sharding import whole
 
 Weights = Iterable[tuple[str, Tensor]]
 _BUCKET_BYTES = 2**30
@@ -32,7 +33,7 @@ def adapter_rank(policy: Policy) -> int | None:
 def model_weights(policy: Policy, merged: bool) -> Weights:
     """The whole model in the policy's dtype: with any adapter added in, or the frozen model under it."""
     weights = policy.named_weights() if merged else without_adapter_layers(policy.causal_lm).named_parameters()
-    return ((name, _whole(weight).to(policy.dtype)) for name, weight in weights)
+    return ((name, whole(weight.detach()).to(policy.dtype)) for name, weight in weights)
 
 
 def buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
@@ -61,17 +62,12 @@ def write_model(policy: Policy, merged: bool, folder: Path) -> None:
 
 def write_adapter(policy: Policy, folder: Path) -> None:
     """In peft's format. Its ``save_pretrained`` would ask the hub about the base model at every update."""
-    trained = {name: _whole(weight) for name, weight in policy.model.named_parameters() if weight.requires_grad}
+    trained = {name: whole(weight.detach()) for name, weight in policy.model.named_parameters() if weight.requires_grad}
     state = import_extra("peft", "lora").get_peft_model_state_dict(
         policy.model, trained, policy.model.active_adapter, save_embedding_layers=False
     )
     policy.model.active_peft_config.save_pretrained(folder)
     _write(state, folder / "adapter_model.safetensors")
-
-
-def _whole(weight: Tensor) -> Tensor:
-    """A weight that FSDP has sharded is gathered."""
-    return getattr(weight.detach(), "full_tensor", weight.detach)()
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:

@@ -10,7 +10,7 @@ import torch
 from engines.test_local import WARM, perturb, requests, worst_gap
 from served import servable_policy, vllm_server
 
-from rlkit.engines import Request, VLLMEngine, VLLMServerEngine
+from rlkit.engines import Request, Sampling, VLLMEngine, VLLMServerEngine
 from rlkit.errors import InputError, RunError
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,8 @@ def test_in_bfloat16_it_wakes_with_the_new_weights_and_leaves_nothing_behind(kin
     before = torch.get_rng_state().tolist(), random.getstate(), psutil.Process().children()
     with VLLMEngine(policy, 10**8) as engine:
         assert (torch.get_rng_state().tolist(), random.getstate()) == before[:2]
+        with pytest.raises(InputError, match=r"0\.01 to 2, not 3"):
+            engine.add(Request([4], 1, sampling=Sampling(3)))
         engine.sleeps = True
         for _ in range(2):
             perturb(policy)
