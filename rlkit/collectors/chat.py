@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rlkit.envs import Message, Prompt
 from rlkit.errors import InputError
 
 Tools = Sequence[dict[str, Any]]
+_OPEN_REASONING = re.compile(r"<think>\s*$")
 _UNSAMPLED = {"sampled": False, "engine_log_prob": 0.0, "policy_version": 0, "reward": 0.0}
 
 
@@ -30,6 +32,8 @@ class Chat:
         if tokenizer is None:
             raise InputError("Collecting needs a tokenizer. Pass one to Policy.")
         self.tokenizer, self.raw, self.template_kwargs = tokenizer, raw, dict(template_kwargs or {})
+        added = tokenizer.added_tokens_decoder.items()
+        self._hidden = {i: t.content for i, t in added if t.special and t.content not in ("<think>", "</think>")}
         # A group's episodes start with the same text.
         self.encode = functools.lru_cache(16)(self._encode)
 
@@ -59,7 +63,18 @@ class Chat:
             raise InputError(f"The model's chat template refuses these messages ({roles}): {error}") from error
 
     def decode(self, ids: Sequence[int], *, special: bool) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        """Without ``special``, the special tokens are left out, but for the tags of a reasoning block."""
+        shown = ids if special else [token for token in ids if token not in self._hidden]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    def defused(self, message: Message) -> Message:
+        """Break up control tokens with a zero-width space, so that a tool's output cannot forge a turn."""
+        content = message.get("content")
+        if isinstance(content, str):
+            for token in self._hidden.values():
+                content = content.replace(token, f"{token[:1]}\u200b{token[1:]}")
+            return {**message, "content": content}
+        return message
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -94,6 +109,7 @@ class Transcript:
         if self._plain and tools:
             raise InputError("Tools need a chat template, and prompts that are not raw.")
         self._opening = as_messages(prompt, system_prompt)
+        self._is_begun = self._opening[-1]["role"] == "assistant"
         self._text = (
             "\n\n".join(m["content"] for m in self._opening) if self._plain else chat.render(self._opening, tools)
         )
@@ -113,12 +129,18 @@ class Transcript:
 
     def add_turn(self, generation: Generation) -> Message:
         """Record what the model wrote, and return it as the assistant's message."""
-        self._latest, self.reply = generation.ids, self.chat.decode(generation.ids, special=False)
+        # Where the template opens the reasoning block, the reply gets the tag too: otherwise reasoning that was
+        # cut off would look like an answer.
+        opened = _OPEN_REASONING.search(self._text[-32:]) if self.turns or not self._is_begun else None
+        self._latest = generation.ids
+        self.reply = (opened[0] if opened else "") + self.chat.decode(generation.ids, special=False)
         message = {"role": "assistant", "content": self.reply}
         if self.tools:
             message = self.chat.tool_format.parse(generation.ids, self.reply, self.ids)
-        drawn = {"sampled": [True] * len(generation.ids), "engine_log_prob": generation.log_probs}
-        self._append(generation.ids, **drawn, policy_version=generation.versions)
+        drawn = [True] * len(generation.ids)
+        self._append(
+            generation.ids, sampled=drawn, engine_log_prob=generation.log_probs, policy_version=generation.versions
+        )
         self.turns.append(message)
         return message
 
@@ -129,7 +151,7 @@ class Transcript:
 
     def add_messages(self, messages: Sequence[Message] | str) -> None:
         """Extend the context by the env's answer, up to where the model writes again."""
-        messages = as_messages(messages)
+        messages = [self.chat.defused(message) for message in as_messages(messages)]
         self.turns += messages
         before = self._text + self.chat.decode(self._latest, special=True)
         if self._plain:
@@ -145,9 +167,9 @@ class Transcript:
         self._append(whole[len(head) :] if whole[: len(head)] == head else self.chat.encode(self._text[len(before) :]))
 
     def _conversation(self) -> list[Message]:
-        *earlier, last = self._opening
-        if last["role"] != "assistant":
+        if not self._is_begun:
             return [*self._opening, *self.turns]
+        *earlier, last = self._opening
         first = {**self.turns[0], "content": last["content"] + self.turns[0]["content"]}
         return [*earlier, first, *self.turns[1:]]
 

@@ -35,16 +35,16 @@ class Rollout:
     max_prompt_length: int | None = None
     env_timeout: float = 300.0
     episode_timeout: float | None = None
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     raw_prompts: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name.startswith(("num_", "max_")) or name.endswith("timeout"):
-                if value is not None and not value > 0:
-                    raise InputError(f"{name} must be above 0, not {value}.")
+            is_limit = name.startswith(("num_", "max_")) or name.endswith("timeout")
+            if is_limit and value is not None and not value > 0:
+                raise InputError(f"{name} must be above 0, not {value}.")
 
 
 @dataclass

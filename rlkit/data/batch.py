@@ -49,7 +49,7 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     lengths = [len(row["tokens"]["id"]) for row in rows]
     fields: dict[str, Any] = {"tokens": {}, "length": torch.tensor(lengths)}
     for name in _union(row["tokens"] for row in rows):
-        padded = np.zeros((len(rows), max(lengths)), _TOKEN_TYPES.get(name, np.float32))
+        padded: np.ndarray = np.zeros((len(rows), max(lengths)), _TOKEN_TYPES.get(name, np.float32))
         for i, row in enumerate(rows):
             values = row["tokens"].get(name, ())
             if len(values) != lengths[i]:

@@ -319,7 +319,8 @@ def _nth(name: str, index: int) -> str:
 
 
 def _as_row(value: Any, name: str, index: int) -> Row:
-    return _checked(value, lambda: _nth(name, index))
+    is_conversation = isinstance(value, list) and value and all(isinstance(x, dict) and "role" in x for x in value)
+    return _checked({"prompt": value} if is_conversation else value, lambda: _nth(name, index))
 
 
 def _checked(value: Any, origin: Callable[[], str]) -> Row:

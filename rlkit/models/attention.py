@@ -65,7 +65,7 @@ def attention_scores(q: Tensor, k: Tensor, layer: Layer) -> Tensor:
     return scores if layer.softcap is None else scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, *, layer: Layer, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Attention and its log-sum-exp by plain products, for what no fused kernel takes. No autograd."""
     scores = attention_scores(q, k, layer).add_(bias)
     return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)

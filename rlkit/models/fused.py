@@ -5,7 +5,6 @@ A module is replaced only if its ``forward`` is the very code of Llama's, which 
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ def is_like(module: nn.Module, stock: type[nn.Module]) -> bool:
     return "forward" not in vars(module) and _code(type(module)) == _code(stock)
 
 
-@functools.cache
 def _code(kind: type[nn.Module]) -> object:
     code = getattr(kind.forward, "__code__", None)
     return code and (code.co_code, code.co_names, code.co_consts)

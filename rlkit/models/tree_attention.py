@@ -87,7 +87,7 @@ class _ByBlock(torch.autograd.Function):
             if bias is None:
                 part, part_lse = kernels.flash_cpu(*parts, layer.scale, causal)
             else:
-                part, part_lse = (x.flatten(1, 2) for x in attend(*_grouped(k, *parts), layer, bias))
+                part, part_lse = (x.flatten(1, 2) for x in attend(*_grouped(k, *parts), layer=layer, bias=bias))
             if causal:
                 out[:, :, rows], lse[:, :, rows] = part, part_lse
             else:

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-def twin(model: nn.Module, adapt: Callable[[Any], None] | None = None, **settings: Any) -> Any:
+def twin(model: nn.Module, adapt: Callable[[Any], None] | None = None, /, **settings: Any) -> Any:
     """Copy the modules of ``model`` in eval mode.
 
     Args:

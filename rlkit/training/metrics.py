@@ -37,8 +37,10 @@ def batch_metrics(batch: TensorDict) -> dict[str, float]:
 
 
 def _lengths(lengths: Tensor, name: str) -> dict[str, float]:
-    values = (lengths.mean(), lengths.min(), lengths.max()) if len(lengths) else (0, 0, 0)
-    return {f"completions/{kind}_{name}": float(x) for kind, x in zip(("mean", "min", "max"), values, strict=True)}
+    reductions = {"mean": lengths.mean, "min": lengths.min, "max": lengths.max}
+    return {
+        f"completions/{kind}_{name}": float(reduce()) if len(lengths) else 0.0 for kind, reduce in reductions.items()
+    }
 
 
 def _mean(values: Tensor) -> float:

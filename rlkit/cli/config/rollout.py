@@ -33,6 +33,8 @@ class RolloutConfig(TaskConfig):
     """Strings that end a turn."""
     stop_token_ids: list[int] = field(default_factory=list)
     """Tokens that end a turn, beside the model's own."""
+    ignore_eos: bool = False
+    """Do not stop at the model's own end tokens."""
     raw_prompts: bool = False
     """Give the model a string prompt as it is, and not as a user message."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -80,13 +80,16 @@ class TaskConfig(BaseConfig):
 
     def _ready_made(self, make: Any) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
         self.only_with(False, "--data, and no ready-made --env", "split", "eval_split", "prompt_column", "columns")
-        if (self.data or self.eval_data) and "data" not in inspect.signature(make).parameters:
+        if (self.data or self.eval_data) and "test_data" not in inspect.signature(make).parameters:
             raise InputError(
                 f"--env {self.env or DEFAULT_ENV} makes its own problems, and takes no --data or --eval_data."
             )
 
-        def build(split: str, data: str | None) -> rlkit.Tasks:
-            tasks = make(**self._options(make, split=split, seed=self.seed, **{"data": data} if data else {}))
+        # Given no test_data, the maker would hold out a part of the user's file.
+        files = {"data": self.data, "test_data": self.eval_data or self.data} if self.data or self.eval_data else {}
+
+        def build(split: str) -> rlkit.Tasks:
+            tasks = make(**self._options(make, split=split, seed=self.seed, **files))
             if not (self.reward or self.tools or self.system_prompt is not None):
                 return tasks
             if not isinstance(tasks, rlkit.Tasks):
@@ -100,7 +103,7 @@ class TaskConfig(BaseConfig):
                 tasks.rubric = rubric
             return tasks
 
-        return build("train", self.data), build("test", self.eval_data) if self.eval_data or not self.data else None
+        return build("train"), build("test") if self.eval_data or not self.data else None
 
     def _options(self, make: Any, **given: Any) -> dict[str, Any]:
         try:
