@@ -1,0 +1,49 @@
+"""Times one side on one workload, in a process of its own, and prints the result as JSON. ``compare.py`` calls it."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import jsonargparse
+import torch
+import transformers
+import workloads
+
+
+@dataclass
+class Case:
+    """``side`` names a module: ``rlkit_side``, ``trl_side``. ``dtype`` may also be ``bfloat16-weights``, for the peer."""
+
+    side: str
+    workload: str
+    dtype: str
+    steps: int
+    data: str
+    tokenizer: str
+    device: str
+    micro_batch: int = 0
+    command_line: bool = False
+
+    def __post_init__(self) -> None:
+        self.work = workloads.WORKLOADS[self.workload]
+        self.problems = workloads.read_gsm8k(self.data)
+        self.processor = transformers.AutoTokenizer.from_pretrained(self.tokenizer)
+        self.rows = workloads.make_rows(self.work, self.problems, self.processor)
+
+
+def peak_memory(device: str) -> float:
+    """In GB: the most that torch allocated on a GPU, or the largest resident size of the process on a CPU."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+if __name__ == "__main__":
+    case: Any = jsonargparse.auto_cli(Case, as_positional=False)
+    result = importlib.import_module(case.side).run(case)
+    print(json.dumps({"memory": peak_memory(case.device)} | result))

@@ -1,0 +1,63 @@
+"""Times all that is not the model, at growing numbers of rows a step: collector, transforms, buffer and logging."""
+
+from __future__ import annotations
+
+import resource
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import torch
+import transformers
+import workloads
+
+import rlkit
+from rlkit.engines import Engine, Generation, Request
+
+TOKENS = 128
+
+
+class InstantEngine(Engine):
+    """Answers at once, so that the time left is rlkit's own."""
+
+    def __init__(self, policy: rlkit.Policy) -> None:
+        super().__init__(policy)
+        self.waiting: list[Request] = []
+
+    def abort(self, request: Request) -> None:
+        self.waiting.remove(request)
+
+    def _add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def _load_weights(self) -> None:
+        pass
+
+    def _step(self) -> Any:
+        waiting, self.waiting = self.waiting, []
+        starts = [100 + request.seed % 40000 for request in waiting]
+        answers = [Generation(list(range(i, i + TOKENS)), [-1.0] * TOKENS, [0] * TOKENS, "length") for i in starts]
+        return list(zip(waiting, answers, strict=True))
+
+
+def seconds_per_step(policy: rlkit.Policy, rows: int) -> float:
+    prompts = [{"prompt": f"Question {i}: " + "some words " * 30, "answer": str(i)} for i in range(5000)]
+    collector = rlkit.Collector(rlkit.Tasks(prompts, [workloads.spread_reward]), InstantEngine(policy), rows // 8)
+    advantage, buffer, times = rlkit.GroupAdvantage(), rlkit.data.RolloutBuffer(2 * rows), []
+    with tempfile.TemporaryDirectory() as folder, rlkit.Run(folder, max_steps=6) as run:
+        for batch in run.steps(policy, collector):
+            buffer.extend(advantage(batch))
+            buffer.sample(rows // 8)
+            times.append(time.perf_counter())
+    return statistics.median(b - a for a, b in zip(times, times[1:], strict=False))
+
+
+if __name__ == "__main__":
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workloads.SMALL)
+    policy = rlkit.Policy(workloads.load_model("tiny", torch.float32, "cpu"), tokenizer)
+    for rows in (408, 4096):
+        seconds = seconds_per_step(policy, rows)
+        print(
+            f"{rows} rows: {seconds:.2f} s a step, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
+        )

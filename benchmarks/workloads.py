@@ -1,0 +1,177 @@
+"""The work that both sides do, and the models that they do it with."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# Random weights in the shapes of these models, with SmolLM2's tokenizer.
+SHAPES: dict[str, dict[str, Any]] = {
+    name: {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": tied,
+    }
+    for name, (hidden, inner, layers, heads, kv_heads, vocabulary, tied) in {
+        "Qwen2.5-0.5B": (896, 4864, 24, 14, 2, 151936, True),
+        "Qwen2.5-7B": (3584, 18944, 28, 28, 4, 152064, False),
+        "tiny": (32, 48, 2, 4, 2, 49152, True),
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step's work. Every step has the same GSM8K prompts, and no group is flat.
+
+    Attributes:
+        method: A recipe's name; ``update`` is GRPO's update alone, on given completions.
+        tokens: Sampled in each turn, or in each given answer.
+        shots: Worked examples before each question.
+        system_tokens: The length of a system prompt that all prompts share.
+        prompt_tokens: Fill each prompt to this length with text of its own.
+        ragged: Let rows stop at their end token; otherwise all have ``tokens`` tokens.
+        micro_batches: The peer's micro-batch sizes to try.
+    """
+
+    description: str
+    method: str = "grpo"
+    model: str = SMALL
+    prompts: int = 4
+    generations: int = 8
+    tokens: int = 64
+    turns: int = 1
+    shots: int = 0
+    system_tokens: int = 0
+    prompt_tokens: int = 0
+    lora: int = 0
+    ragged: bool = False
+    micro_batches: tuple[int, ...] = (4, 8)
+
+
+TOOL_TOKENS = 32
+_GPU = Workload(
+    "", model="Qwen2.5-0.5B", prompts=16, generations=16, tokens=512, prompt_tokens=100, micro_batches=(64,)
+)
+_GPU_7B = replace(_GPU, model="Qwen2.5-7B", lora=16, micro_batches=(8,))
+WORKLOADS = {
+    "short": Workload("short prompts, 4 x 8 x 64", micro_batches=(2, 4, 8, 16)),
+    "few-shot": Workload("4 worked examples, 2 x 8 x 64", prompts=2, shots=4, micro_batches=(1, 2, 4)),
+    "multi-turn": Workload(
+        "4 turns of 32 + 32, 2 x 8", prompts=2, tokens=32, turns=4, system_tokens=300, micro_batches=(2, 4)
+    ),
+    "lora": Workload("LoRA, 4 x 8 x 64", lora=16),
+    "360m": Workload("SmolLM2-360M, 2 x 8 x 64", model=MEDIUM, prompts=2),
+    "small-groups": Workload("8 x 4 x 16", prompts=8, generations=4, tokens=16),
+    "large-groups": Workload("1 x 32 x 32", prompts=1, generations=32, tokens=32),
+    "ragged": Workload("1 x 8 x up to 1,024", prompts=1, tokens=1024, ragged=True, micro_batches=(1, 2)),
+    "sft": Workload("SFT, 16 x 64", "sft", prompts=16, generations=1),
+    "dpo": Workload("DPO, 4 pairs, 512 + 64", "dpo", generations=1, prompt_tokens=512, micro_batches=(1, 2)),
+    "reward-model": Workload(
+        "reward model, 8 pairs x 64", "reward-model", prompts=8, generations=1, micro_batches=(2, 4)
+    ),
+    "distill": Workload("distillation from 360M, 16 x 64", "distill", prompts=16, generations=1),
+    "ppo": Workload("PPO, 4 x 8 x 64", "ppo", micro_batches=()),
+    "expert-iteration": Workload("expert iteration, 4 x 8 x 64", "expert-iteration", micro_batches=()),
+    "gpu-0.5b": replace(_GPU, description="0.5B, 16 x 16 x 512"),
+    "gpu-0.5b-update": replace(_GPU, description="0.5B, update alone, 100-token prompts", method="update"),
+    "gpu-0.5b-update-long": replace(
+        _GPU,
+        description="0.5B, update alone, 2,000-token prompts",
+        method="update",
+        prompt_tokens=2000,
+        micro_batches=(16,),
+    ),
+    "gpu-7b": replace(_GPU_7B, description="7B with LoRA, 16 x 16 x 512"),
+    "gpu-7b-update": replace(_GPU_7B, description="7B with LoRA, update alone, 100-token prompts", method="update"),
+    "gpu-7b-update-long": replace(
+        _GPU_7B,
+        description="7B with LoRA, update alone, 2,000-token prompts, 4 x 16",
+        method="update",
+        prompts=4,
+        prompt_tokens=2000,
+        micro_batches=(2,),
+    ),
+    "tiny": Workload(
+        "a check of the benchmark itself", model="tiny", prompts=2, generations=2, tokens=4, micro_batches=(2,)
+    ),
+}
+
+
+def spread_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Costs nothing, and differs within every group."""
+    return [zlib.crc32(repr(ids).encode()) / 2**32 + i % 2 for i, ids in enumerate(completion_ids)]
+
+
+def read_gsm8k(source: str) -> list[dict[str, str]]:
+    if Path(source).is_file():
+        return [json.loads(line) for line in Path(source).read_text("utf-8").splitlines()]
+    import datasets
+
+    return list(datasets.load_dataset(source, "main", split="train"))
+
+
+def text_of(tokens: int, problems: list[dict[str, str]], start: int, tokenizer: Any) -> str:
+    """So many tokens of GSM8K's text, from the problem ``start`` on."""
+    text = " ".join(problems[(start + i) % len(problems)]["question"] for i in range(tokens // 8 + 1))
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False)[:tokens])
+
+
+def make_rows(work: Workload, problems: list[dict[str, str]], tokenizer: Any) -> list[dict[str, Any]]:
+    """The dataset, in the columns that both TRL and rlkit read."""
+    opening = [{"role": "system", "content": text_of(work.system_tokens, problems, 500, tokenizer)}]
+    opening = opening if work.system_tokens else []
+    for example in problems[len(problems) - work.shots :]:
+        opening += [
+            {"role": "user", "content": example["question"]},
+            {"role": "assistant", "content": example["answer"]},
+        ]
+    template = len(
+        tokenizer.apply_chat_template([{"role": "user", "content": ""}], add_generation_prompt=True)["input_ids"]
+    )
+    rows = []
+    for i in range(work.prompts):
+        question = problems[i]["question"]
+        if work.prompt_tokens:
+            question = text_of(work.prompt_tokens - template, problems, 100 * i, tokenizer)
+        row: dict[str, Any] = {"prompt": [*opening, {"role": "user", "content": question}]}
+        answers = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "reward-model": ["chosen", "rejected"]}
+        for j, name in enumerate(answers.get(work.method, [])):
+            row[name] = [
+                {"role": "assistant", "content": text_of(work.tokens - 1, problems, 900 + 9 * i + 4 * j, tokenizer)}
+            ]
+        rows.append(row)
+    return rows
+
+
+def given_completions(work: Workload) -> list[list[int]]:
+    """For the update alone: random tokens, none of them special."""
+    import numpy as np
+
+    return np.random.default_rng(0).integers(100, 40000, (work.prompts * work.generations, work.tokens)).tolist()
+
+
+def tool_result(problems: list[dict[str, str]], tokenizer: Any, episode: int, turn: int) -> str:
+    """Differs between episodes, as a real tool's would. With the template's own tokens it has ``TOOL_TOKENS``."""
+    return text_of(TOOL_TOKENS - 11, problems, 1000 + 7 * episode + turn, tokenizer)
+
+
+def load_model(name: str, dtype: Any, device: str) -> Any:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    if name not in SHAPES:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    with torch.device(device):
+        config = transformers.Qwen2Config(**SHAPES[name], eos_token_id=2, pad_token_id=2)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
