@@ -40,7 +40,7 @@ class Log:
             record = None
         if isinstance(record, dict) and (not needs_step or is_number(record.get("step"))):
             return record
-        if line.endswith(b"\n"):
+        if b"\n" in line or b"\r" in line:  # With neither, it is still being written.
             self.damaged.add(number)
         return None
 

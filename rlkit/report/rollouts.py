@@ -72,9 +72,8 @@ def _groups(step: float, lines: list[Line]) -> Iterable[Record]:
             file.seek(offset)
             if record := log.parse(number, file.read(size), needs_step=False):
                 prompt = _messages(record.get("prompt"), "")
-                group = {"step": step, "task": as_text(record.get("task") or ""), "prompt": prompt, "episodes": []}
-                episode = _episode(record)
-                group = groups.setdefault(as_text(record.get("group")), group)
+                new = {"step": step, "task": as_text(record.get("task") or ""), "prompt": prompt, "episodes": []}
+                group, episode = groups.setdefault(as_text(record.get("group")), new), _episode(record)
                 # An env can give each episode a prompt of its own.
                 episode["prompt"] = [] if prompt == group["prompt"] else prompt
                 group["episodes"].append(episode)

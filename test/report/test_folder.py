@@ -40,6 +40,11 @@ def test_damaged_lines_are_named_and_the_rest_is_shown(tmp_path):
     assert rollouts.startswith("rollouts.jsonl: left out 1 line") and rollouts.endswith("line 1.")
 
 
+def test_lines_that_end_in_carriage_returns_are_not_taken_for_one_torn_line(tmp_path):
+    (write_run(tmp_path) / "metrics.jsonl").write_bytes(b'{"step": 1}\r{"step": 2}')
+    assert len(read_run(tmp_path, BUDGET)["damaged"]) == 1
+
+
 def test_a_step_that_was_done_again_shows_its_later_try(tmp_path):
     tries = [(1, 0.1), (2, 0.2), (3, 0.3), (2, 0.4), (3, 0.5)]
     write_run(tmp_path, [{"step": s, "reward": x} for s, x in tries], [episode(s, 0, x, str(x)) for s, x in tries])

@@ -143,7 +143,7 @@ def test_text_stays_text_wherever_it_comes_from(visit, tmp_path):
         chart = drawn(page, title)[0]
         chart.locator(".nsewdrag").hover(force=True)
         chart.locator(".hoverlayer .legendtext").first.wait_for()
-        assert any(text.startswith(label) for text in texts(chart, ".hoverlayer .legendtext"))
+        assert label in [text.rpartition(" : ")[0] for text in texts(chart, ".hoverlayer .legendtext")]
     assert page.evaluate("window.hit") is None and page.locator("main img, main a, main script").count() == 0
 
 

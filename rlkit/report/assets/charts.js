@@ -21,6 +21,7 @@ const viewport = new IntersectionObserver((entries) => {
       yaxis: { ...axis, ticklabelstandoff: 4, ...(constant && { range: [0, 2 * values[0]].sort((a, b) => a - b) }) },
       showlegend: false,
       hovermode: "x unified",
+      hoverlabel: { namelength: -1 },
     };
     Plotly.newPlot(target, traces, layout, { displayModeBar: false, responsive: true, showTips: false });
   }
