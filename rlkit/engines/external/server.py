@@ -211,7 +211,9 @@ class ServerEngine(ExternalEngine):
         name, self._adapter = self._adapter, None
         if name is not None:
             self._post(f"{self.adapter_routes}/unload_lora_adapter", {"lora_name": name})
-            shutil.rmtree(self._folder / name)
+            # This one stays until the next update: a cancelled request can make the server read it once more.
+            for older in set(self._folder.iterdir()) - {self._folder / name}:
+                shutil.rmtree(older)
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
         self._on_each(lambda server: server.call(path, body))

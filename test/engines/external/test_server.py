@@ -155,7 +155,7 @@ def test_the_adapter_travels_alone_where_it_can_and_merged_elsewhere(tmp_path, t
             for _ in range(3):
                 perturb(policy)
                 assert worst_gap(engine, [ONE]) < 1e-3
-            assert len(server.adapters) == alone
+            assert (len(server.adapters), len(list(engine._folder.iterdir()))) == (alone, 2 * alone)
         assert [route for route, _ in server.log].count("update_weights_from_disk") == (1 if alone else 3)
         assert not server.adapters
 
