@@ -10,6 +10,29 @@ recipes = {
     if (folder / "config.yaml").exists()
 }
 
+EXTRAS = {
+    "data": ["datasets>=4", "pyarrow>=21"],
+    "gymnasium": ["gymnasium>=1"],
+    "judge": ["openai>=2"],
+    "lora": ["peft>=0.19"],
+    "mcp": ["mcp>=2,<3"],
+    "mlflow": ["mlflow>=3"],
+    "ray": ["ray>=2.50"],
+    "reasoning-gym": ["reasoning-gym"],
+    "report": ["plotly>=6"],
+    "server": ["aiohttp>=3.10"],
+    "tensorboard": ["tensorboard"],
+    "textarena": ["textarena"],
+    "trackio": ["trackio"],
+    "vllm": ["vllm>=0.32,<0.37", "aiohttp>=3.10"],
+    "wandb": ["wandb"],
+}
+TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "ray", "reasoning-gym", "report", "server", "textarena")
+EXTRAS["benchmarks"] = ["trl>=1.21,<1.22", "matplotlib", *EXTRAS["lora"], *EXTRAS["data"]]
+EXTRAS["test"] = ["pytest", "hypothesis", *EXTRAS["benchmarks"], *(item for name in TESTED for item in EXTRAS[name])]
+EXTRAS["docs"] = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
+EXTRAS["lint"] = ["ruff", "mypy", "import-linter", "types-PyYAML", "types-tqdm", "types-psutil"]
+
 setup(
     name="rlkit",
     version="0.1.0",
@@ -20,7 +43,27 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["rlkit", "rlkit.*"]), *recipes],
     package_dir=recipes,
-    package_data={"": ["*.yaml", "*.md", "*.pyi", "py.typed"]},
+    package_data={"": ["*.yaml", "*.md", "*.pyi", "py.typed"], "rlkit.report": ["assets/*"]},
     entry_points={"console_scripts": ["rlkit = rlkit.cli.main:main"]},
-    install_requires=[],
+    install_requires=[
+        "cloudpickle>=3",
+        "docstring-parser>=0.17",
+        "filelock>=3.15",
+        "jinja2>=3.1",
+        "jsonargparse>=5",
+        "lazy-loader>=0.4",
+        "math-verify>=0.9,<0.10",  # the grader replaces one of its functions
+        "numpy>=2",
+        "psutil>=6",
+        "pydantic>=2.8",
+        "pyyaml>=6",
+        "safetensors>=0.8",
+        "tensordict>=0.15.7",
+        "torch>=2.11",
+        "torchrl>=0.15",
+        "tqdm>=4.66",
+        "transformers>=5.17,<6",
+        "xxhash>=3.5",
+    ],
+    extras_require=EXTRAS,
 )
