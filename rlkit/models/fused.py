@@ -1,4 +1,4 @@
-"""Faster and smaller forms of three stock operations, for a twin's modules.
+"""Faster and smaller forms of a few stock operations, for a twin's modules.
 
 A module is replaced only if its ``forward`` is the very code of Llama's, which most architectures copy.
 """
@@ -38,10 +38,14 @@ def fuse(module: Any, dtype: torch.dtype) -> None:
         module.forward = lambda x: _linear(x, weights["weight"], weights["bias"])
     elif is_like(module, LlamaRMSNorm) and "weight" in weights:
         epsilon = module.variance_epsilon
-        module.forward = lambda x: _rms_norm(x, weights["weight"], epsilon, dtype)
+        module.forward = lambda x: _RMSNorm.apply(x, weights["weight"], epsilon, dtype)
     elif is_swiglu(module):
         gate, up, down = (children[name] for name in ("gate_proj", "up_proj", "down_proj"))
         module.forward = lambda x: down(_SwiGLU.apply(gate(x), up(x)))
+    elif type(module).__name__.endswith("RotaryEmbedding") and dtype != torch.float32:
+        # Its tables take the format of its first argument. In fp32, they would promote queries and keys.
+        tables = module.forward
+        module.forward = lambda x, *args, **kwargs: tables(x.detach().to(dtype), *args, **kwargs)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -65,31 +69,34 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    if x.is_cpu:
-        return _RMSNorm.apply(x, weight, epsilon).to(dtype)
-    with torch.autocast(x.device.type, enabled=False):
-        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon).to(dtype)
-
-
 class _RMSNorm(torch.autograd.Function):
-    """torch fuses this on a GPU only. The stock form keeps twice the memory and makes twice the passes."""
+    """The stock form keeps twice the memory and makes twice the passes."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        out, scale = _normalise(x, weight, epsilon, dtype)
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        unit = x * scale
-        product = grad * unit
-        along = (product @ weight.float()).unsqueeze(-1).div_(-x.shape[-1])
-        d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        return unit.mul_(along).addcmul_(grad, weight).mul_(scale), d_weight, None
+        return *_d_normalise(grad, *ctx.saved_tensors, ctx.needs_input_grad[1]), None, None
+
+
+@kernels.fused_on_gpu
+def _normalise(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return (x * scale).mul_(weight).to(dtype), scale
+
+
+@kernels.fused_on_gpu
+def _d_normalise(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> tuple[Tensor, Tensor | None]:
+    unit = x * scale
+    product = grad * unit
+    d_weight = product.flatten(0, -2).sum(0) if trained else None
+    along = product.mul_(weight).mean(-1, keepdim=True)
+    return unit.mul_(-along).addcmul_(grad, weight).mul_(scale).to(x.dtype), d_weight
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -98,12 +105,21 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return _gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+        return _d_gated(grad, *ctx.saved_tensors)
+
+
+@kernels.fused_on_gpu
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate).mul_(up)
+
+
+@kernels.fused_on_gpu
+def _d_gated(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
 
 
 def fuse_for_decoding(module: Any) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_WORTH_COMPILING = 2**23
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _ONEDNN_TYPES = {torch.float32} if _ONEDNN else set()
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -100,7 +101,7 @@ def flash_cuda(
 
 
 def fused_on_gpu(function: Function) -> Function:
-    """Compile a function of pointwise operations and reductions when its first argument is on a GPU.
+    """Compile a function of pointwise operations and reductions when its first argument is large and on a GPU.
 
     On a CPU, compiling needs a C++ compiler and takes longer than a short run saves.
     """
@@ -108,7 +109,9 @@ def fused_on_gpu(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(first: Tensor, *rest: Any) -> Any:
-        large = first.is_cuda and first.numel() >= 2**18
-        return (compiled() if large else function)(first, *rest)
+        if not (first.is_cuda and first.numel() >= _WORTH_COMPILING):
+            return function(first, *rest)
+        # Detached, or each layer's weights and each state of autograd would be compiled for anew.
+        return compiled()(*(x.detach() if isinstance(x, Tensor) else x for x in (first, *rest)))
 
     return cast(Function, call)

@@ -43,8 +43,7 @@ class TreeAttention:
     def _by_path(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         """One variable-length call, in which each sequence's new tokens see a copy of its whole path."""
         paths, q_starts, k_starts, longest = self._paths
-        # Gathered from fp32, so that a shared key's many gradients add up in fp32.
-        k, v = (x[0].transpose(0, 1).float().index_select(0, paths).to(self.dtype) for x in (k, v))
+        k, v = (_Gather.apply(x[0].transpose(0, 1).to(self.dtype), paths) for x in (k, v))
         q = q[0].transpose(0, 1).to(self.dtype)
         out, _ = kernels.flash_cuda(q, k, v, layer.scale, q_starts, k_starts, longest, causal=True, window=layer.window)
         return out[None]
@@ -69,6 +68,19 @@ class TreeAttention:
                 distance = self.positions[queries, None] - self.key_positions[block.keys]
                 hidden = (distance < 0) | (distance >= (layer.window or self.tree.index.shape[1]))
                 yield block._replace(queries=queries), hidden * MASKED
+
+
+class _Gather(torch.autograd.Function):
+    """``index_select`` in which a shared key's many gradients add up in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, x.shape
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float()), None
 
 
 class _ByBlock(torch.autograd.Function):

@@ -8,7 +8,7 @@ from tiny import FAST, PLAIN, gradient, plain_scores, ragged_batch, relative_err
 
 from rlkit.data import from_rows
 from rlkit.errors import InputError
-from rlkit.models import Policy, head, tree_attention
+from rlkit.models import Policy, head, kernels, tree_attention
 
 
 def assert_equals_transformers(policy, batch, tolerance=1e-4):
@@ -138,3 +138,22 @@ def test_a_batch_from_another_tokenizer_is_refused():
 def test_a_missing_model_is_named(tmp_path):
     with pytest.raises(InputError, match="Cannot load the model"):
         Policy.from_pretrained(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_compiled_operations_give_the_same_gradient(monkeypatch):
+    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 1)
+    assert_equals_transformers(Policy(tiny_model("granite").cuda()), ragged_batch())
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_long_row_never_holds_its_logits():
+    policy = Policy(tiny_model(vocab_size=150_000, max_position_embeddings=8000).cuda(), dtype="bfloat16")
+    batch = from_rows([{"tokens": {"id": list(range(8000)), "sampled": [False] + [True] * 7999}}])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    policy(batch).log_prob.sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 8000 * 150_000 * 4
+    assert gradient(policy).isfinite().all()
