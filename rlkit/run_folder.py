@@ -80,7 +80,7 @@ class RunFolder:
             self._lock.acquire()
 
     def begin(self, config: str, step: int, evaluated: int) -> None:
-        """Write the config (YAML). Drop what was logged after ``step``, and evaluations after the step ``evaluated``."""
+        """Write the config (YAML). Drop the logs after ``step``, and evaluations after the step ``evaluated``."""
         if step:
             old, new = (yaml.safe_load(x) or {} for x in ((self.path / "config.yaml").read_bytes(), config))
             for key in sorted(new.keys() & old.keys() - {"output_dir"}):

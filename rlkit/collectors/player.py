@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers.trainer_callback import TrainerState
 
+from rlkit import ranks
 from rlkit.collectors.chat import Chat
 from rlkit.collectors.episode import Call, Episode, Job, Overdue, score
 from rlkit.collectors.rollout import Group, Rollout
@@ -39,7 +40,13 @@ class Player:
         self._finished: list[Group] = []
 
     def play(self, tasks: Iterable[Task]) -> list[Group]:
-        """Play the tasks to their end. The groups are ordered by id."""
+        """Play the tasks to their end. Ranks share them out, and each gets all the groups, ordered by id."""
+        if ranks.joined():  # Gathering the weights takes every rank, even one that has no task.
+            self.engine.sync()
+        shares = ranks.on_each(lambda: self._play(list(tasks)[ranks.index() :: ranks.count()]))
+        return sorted((group for share in shares for group in share), key=lambda group: group.id)
+
+    def _play(self, tasks: Iterable[Task]) -> list[Group]:
         groups: list[Group] = []
         try:
             for task in tasks:
@@ -48,7 +55,7 @@ class Player:
                 groups += self.poll()
         finally:
             self.cancel()
-        return sorted(groups, key=lambda group: group.id)
+        return groups
 
     def start(self, task: Task) -> None:
         """Begin a group. ``poll`` returns it when it has been scored."""

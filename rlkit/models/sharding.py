@@ -32,6 +32,10 @@ class Shards:
 
     parts: list[Tensor]
 
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([sum(map(len, self.parts)), *self.parts[0].shape[1:]])
+
 
 def shard(backbone: Backbone) -> None:
     """Shard in place, before an optimiser takes the weights. From then on, all ranks make each pass together."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,6 @@ PATIENCE = 10
 """Steps in a row for which a symptom must last."""
 
 _CUT_OFF, _ENTROPY_LEFT, _GAP = 0.5, 0.05, 0.1
-_GAP_METRIC = "sampling/sampling_logp_difference/mean"
 
 
 class Health:
@@ -26,22 +25,20 @@ class Health:
 
     def check(self, metrics: Mapping[str, float], grouped: bool = True) -> None:
         """``grouped`` is whether a prompt has several episodes."""
-        symptoms = dict(self._symptoms(metrics, grouped))
+        symptoms = self._of_rewards(metrics, grouped) | self._of_sampling(metrics)
         self._spells = {name: self._spells.get(name, 0) + 1 for name in symptoms}
         for name, text in symptoms.items():
             if self._spells[name] == PATIENCE:
                 logger.warning("For %d steps, %s", PATIENCE, text)
 
-    def _symptoms(self, metrics: Mapping[str, float], grouped: bool) -> Iterator[tuple[str, str]]:
+    def _of_rewards(self, metrics: Mapping[str, float], grouped: bool) -> dict[str, str]:
+        found = {}
         if metrics.get("frac_reward_missing") == 1:
-            yield "unscored", "no episode has had a reward. Check that a reward returns numbers, or the env gives one."
+            found["unscored"] = "no episode has had a reward. Check that a reward or the env returns numbers."
         elif grouped and metrics.get("frac_reward_zero_std") == 1:
-            yield (
-                "flat",
-                (
-                    f"no group has had two different rewards (the mean is {metrics['reward']:.3g}), so there is nothing "
-                    "to learn from. The tasks are too hard or too easy, or the reward does not tell completions apart."
-                ),
+            found["flat"] = (
+                f"no group has had two different rewards (the mean is {metrics['reward']:.3g}), so there is nothing "
+                "to learn from. The tasks are too hard or too easy, or the reward does not tell completions apart."
             )
         for key, mean in metrics.items():
             if (match := re.fullmatch("rewards/(.+)/mean", key)) and (name := match[1]) not in self._given:
@@ -49,24 +46,23 @@ class Health:
                     self._given.add(name)
                 else:
                     value = "None" if math.isnan(mean) else "0"
-                    yield key, f'the reward "{name}" has given only {value}. Try it on a line of rollouts.jsonl.'
+                    found[key] = f'the reward "{name}" has given only {value}. Try it on a line of rollouts.jsonl.'
+        return found
+
+    def _of_sampling(self, metrics: Mapping[str, float]) -> dict[str, str]:
+        found = {}
         if (share := metrics.get("completions/clipped_ratio", 0)) > _CUT_OFF:
-            yield "cut", f"most episodes have been cut off ({share:.0%} now). Raise --max_completion_length."
+            found["cut"] = f"most episodes have been cut off ({share:.0%} now). Raise --max_completion_length."
         entropy = metrics.get("entropy", math.nan)
         self._top_entropy = max(self._top_entropy, entropy)
         if entropy < _ENTROPY_LEFT * self._top_entropy:
-            yield (
-                "entropy",
-                (
-                    f"entropy has collapsed (from {self._top_entropy:.3g} to {entropy:.3g}): the policy hardly explores. "
-                    "Unless the task is solved, lower --learning_rate."
-                ),
+            found["entropy"] = (
+                f"entropy has collapsed (from {self._top_entropy:.3g} to {entropy:.3g}): the policy hardly explores. "
+                "Unless the task is solved, lower --learning_rate."
             )
-        if metrics.get(_GAP_METRIC, 0) > _GAP:
-            yield (
-                "gap",
-                (
-                    f"the engine's and the learner's log-probs have been apart (by {metrics[_GAP_METRIC]:.2g} a token). "
-                    "The usual causes are stale rollouts, a top-p or top-k cut, and an engine in another number format."
-                ),
+        if (gap := metrics.get("sampling/sampling_logp_difference/mean", 0)) > _GAP:
+            found["gap"] = (
+                f"the engine's and the learner's log-probs have been apart (by {gap:.2g} a token). "
+                "The usual causes are stale rollouts, a top-p or top-k cut, and an engine in another number format."
             )
+        return found

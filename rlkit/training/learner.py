@@ -122,13 +122,11 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The settings of your own optimiser are restored too. Those given to this learner stay as given."""
         weights = self._weights()
-        if weights.keys() != state["weights"].keys():
+        if {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in state["weights"].items()}:
             raise InputError("The saved weights are those of another model.")
         moments = {}
         for name, weight in weights.items():
-            if (saved := sharding.placed_like(state["weights"][name], weight)).shape != weight.shape:
-                raise InputError(f"The saved weights are those of another model: {name} has another shape.")
-            weight.copy_(saved)
+            weight.copy_(sharding.placed_like(state["weights"][name], weight))
             moments[weight] = {key: sharding.placed_like(x, weight) for key, x in state["optimizer"][name].items()}
         for module in self.objective.modules():
             if hasattr(module, "mark_updated"):

@@ -1,0 +1,125 @@
+"""What each rank does in ``training/test_ranks.py``. A process that is started by name must be able to import it."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from tiny import plain_scores, ragged_batch, relative_error, tiny_model, tiny_tokenizer
+from torch.distributed.tensor import DTensor
+
+from rlkit import GroupAdvantage, GRPOLoss, Learner, LoRA, Policy, RunError, ranks
+from rlkit.engines import LocalEngine, Request, Sampling
+from rlkit.models import sharding
+from rlkit.models.reference import Reference
+from rlkit.objectives import Constant, SequenceMean, TokenMean
+from rlkit.training.checkpoints import Checkpoints
+
+
+def sharded_pair(kind="llama", lora=False, recompute=False, dtype="float32", aggregation=None, **options):
+    """A learner, and a whole copy of its model."""
+    model = tiny_model(kind).to("cuda" if torch.cuda.is_available() else "cpu")
+    if lora:
+        model = LoRA(r=3).add_to(model).eval()
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.05)
+    plain = copy.deepcopy(model)
+    if recompute:
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    policy = Policy(model, tiny_tokenizer(), dtype)
+    reference = Reference(policy)
+    learner = Learner(GRPOLoss(policy, aggregation=aggregation), 1e-2, **{"max_grad_norm": None} | options)
+    assert any(isinstance(weight, DTensor) for weight in policy.parameters())
+    return learner, plain, reference
+
+
+def stepped_gradient(learner, batch):
+    seen = []
+
+    def record(*_):
+        weights = [weight for weight in learner.objective.parameters() if weight.requires_grad]
+        seen.append(torch.cat([sharding.whole(weight.grad).flatten() for weight in weights]))
+
+    with learner.optimizer.register_step_pre_hook(record):
+        metrics = learner.step(batch)
+    return seen[0], metrics
+
+
+def check_gradient(batch, tolerance=1e-4, **options):
+    """Against one process's plain ``transformers``, a row at a time."""
+    learner, plain, _ = sharded_pair(**options)
+    log_prob, entropy = plain_scores(plain, batch)
+    sampled, advantage = (batch["tokens", key].to(plain.device) for key in ("sampled", "advantage"))
+    weight = learner.objective.weigh(batch)["loss_weight"].to(plain.device)[:, None]
+    weights = [w for w in plain.parameters() if w.requires_grad]
+    expected = torch.cat([g.flatten() for g in torch.autograd.grad(-(log_prob * advantage * weight).sum(), weights)])
+    got, metrics = stepped_gradient(learner, batch)
+    norm = float(expected.norm())
+    assert relative_error(got, expected * min(1, (options.get("max_grad_norm") or norm) / norm)) < tolerance, options
+    assert metrics["grad_norm"] == pytest.approx(norm, rel=tolerance)
+    assert metrics["loss"] == pytest.approx(float(-(advantage * weight).sum()), abs=1e-5)
+    assert metrics["entropy"] == pytest.approx(float(entropy.detach()[sampled].mean()), rel=tolerance)
+
+
+def gradients():
+    batch = GroupAdvantage()(ragged_batch(groups=3))  # Three groups do not divide evenly.
+    for aggregation in (TokenMean(), SequenceMean(), Constant(12)):
+        for token_budget in (20, 10_000):
+            check_gradient(batch, aggregation=aggregation, token_budget=token_budget)
+    for options in ({"lora": True}, {"recompute": True}, {"lora": True, "recompute": True}, {"max_grad_norm": 0.01}):
+        check_gradient(batch, token_budget=30, **options)
+    for kind in ("qwen3_moe", "gpt2", "lfm2"):
+        check_gradient(batch, kind=kind, token_budget=40)
+    check_gradient(batch, tolerance=0.1, dtype="bfloat16")
+    for kept in (batch["group"] == 1, batch["episode"] == 0):  # With one episode, a rank has nothing to train on.
+        some = batch.clone()
+        some["tokens", "advantage"] *= kept[:, None]
+        check_gradient(some, token_budget=20)
+    check_gradient(batch[batch["episode"] == 5])
+
+
+def scoring_and_sampling():
+    batch = GroupAdvantage()(ragged_batch(groups=3))
+    for lora in (False, True):
+        learner, plain, early = sharded_pair(lora=lora, token_budget=30, epochs=2)
+        policy = learner.objective.model
+        late, start = Reference(policy), plain_scores(plain, batch)[0].detach().cpu()
+        learner.step(batch)
+        plain.load_state_dict({name: sharding.whole(w) for name, w in policy.model.state_dict().items()})
+        now = plain_scores(plain, batch)[0].detach().cpu()
+        assert (now - start).abs().max() > 0.1
+        for _ in range(2):
+            for scorer, expected in ((early, start), (late, start), (policy, now)):
+                torch.testing.assert_close(scorer.log_probs(batch, 25), expected, atol=2e-4, rtol=0)
+        request = Request([5, 6, 7], 6, seed=ranks.index(), sampling=Sampling(ignore_eos=True))
+        (drawn,) = LocalEngine(policy).generate([request])
+        ids = torch.tensor([[5, 6, 7, *drawn.ids]], device=plain.device)
+        expected = plain(input_ids=ids).logits[0, 2:-1].log_softmax(-1)[range(6), drawn.ids]
+        assert drawn.log_probs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def checkpoint_round_trip(folder):
+    batch = GroupAdvantage()(ragged_batch())
+    (first, *_), (second, *_) = sharded_pair(), sharded_pair()
+    first.step(batch)
+    Checkpoints(folder).save(1, first.state_dict())
+    second.load_state_dict(Checkpoints(folder).load())
+    for learner in (first, second):
+        learner.step(batch)
+    for a, b in zip(first.objective.parameters(), second.objective.parameters(), strict=True):
+        torch.testing.assert_close(sharding.whole(a.detach()), sharding.whole(b.detach()), atol=1e-4, rtol=0)
+
+
+def different_batches():
+    learner, *_ = sharded_pair()
+    with pytest.raises(RunError, match="different batches"):
+        learner.step(GroupAdvantage()(ragged_batch(seed=ranks.index())))
+
+
+if __name__ == "__main__":
+    from pathlib import Path
+
+    gradients()
+    scoring_and_sampling()
+    checkpoint_round_trip(Path(sys.argv[1]))

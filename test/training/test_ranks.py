@@ -1,0 +1,137 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import rank_checks
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from launch import (
+    assert_same_run,
+    final_weights,
+    finish,
+    lines,
+    run_ranks,
+    start_ranks,
+    tiny_flags,
+    untimed,
+    wait_for,
+)
+from tiny import relative_error
+
+from rlkit.cli.main import main
+from rlkit.models.sharding import balance
+
+slow = pytest.mark.slow
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 500)), min_size=1, max_size=40), st.integers(1, 5))
+def test_groups_stay_whole_and_ranks_differ_by_at_most_one_group(rows, count):
+    groups, tokens = torch.tensor(rows).T
+    owners = balance(groups, tokens, count)
+    assert all(len(owners[groups == group].unique()) == 1 for group in groups)
+    loads = [int(tokens[owners == rank].sum()) for rank in range(count)]
+    assert sum(loads) == tokens.sum()
+    assert max(loads) - min(loads) <= max(tokens[groups == group].sum() for group in groups)
+
+
+@slow
+@pytest.mark.parametrize("count", [2, 3])
+def test_ranks_give_the_gradient_and_the_metrics_of_one_process(count, tmp_path):
+    run_ranks(count, rank_checks.gradients, log=tmp_path / "log")
+
+
+@slow
+def test_a_sharded_policy_its_reference_and_its_engine_agree_with_plain_transformers(tmp_path):
+    run_ranks(2, rank_checks.scoring_and_sampling, log=tmp_path / "log")
+
+
+@slow
+def test_ranks_with_different_batches_are_stopped(tmp_path):
+    run_ranks(2, rank_checks.different_batches, log=tmp_path / "log")
+
+
+def torchrun(count, *args):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(count), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+@slow
+@pytest.mark.gpu
+def test_the_sharded_path_runs_on_one_nccl_rank(model_folder, tmp_path):
+    torchrun(1, rank_checks.__file__, tmp_path / "checkpoints")
+    flags = tiny_flags(model_folder, tmp_path, device="auto", dtype="auto", output_dir=tmp_path / "run")
+    assert "1 ranks (cuda)" in torchrun(1, "-m", "rlkit", *flags)
+    main(["resume", str(tmp_path / "run"), "--max_steps", "5"])
+    assert [line["step"] for line in lines(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4, 5]
+
+
+def assert_close_runs(folder, expected):
+    """Sums over ranks round differently. Adam magnifies that only for gradients that are all but 0."""
+    assert relative_error(final_weights(folder), final_weights(expected)) < 1e-4
+    for got, wanted in zip(untimed(folder), untimed(expected), strict=True):
+        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+
+
+@slow
+def test_torchrun_gives_the_run_of_one_process_and_one_log(model_folder, tmp_path, monkeypatch):
+    flags = tiny_flags(model_folder, tmp_path, eval_data=tmp_path / "data.jsonl", eval_prompts=1, num_iterations=2)
+    main([*flags, "--output_dir", str(tmp_path / "one")])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.chdir(tmp_path)
+    assert torchrun(2, "-m", "rlkit", *flags).count("The model is in") == 1
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert_close_runs(folder, tmp_path / "one")
+    assert lines(folder / "eval.jsonl") == lines(tmp_path / "one/eval.jsonl")
+    assert {path.name for path in folder.glob("checkpoints/*/shard*")} == {f"shard-{i}.safetensors" for i in (0, 1)}
+
+
+@slow
+@pytest.mark.parametrize("options", [{}, {"lora_r": 2, "merge_lora": True}])
+def test_a_checkpoint_resumes_on_any_number_of_ranks(options, model_folder, tmp_path):
+    flags, folder = tiny_flags(model_folder, tmp_path, max_steps=None, **options), tmp_path / "run"
+    main([*flags, "--output_dir", str(tmp_path / "one"), "--max_steps", "4"])
+    run_ranks(2, main, [*flags, "--output_dir", str(folder), "--max_steps", "1"], log=tmp_path / "log")
+    main(["resume", str(folder), "--max_steps", "2"])
+    run_ranks(3, main, ["resume", str(folder), "--max_steps", "3"], log=tmp_path / "log")
+    run_ranks(2, main, ["resume", str(folder), "--max_steps", "4"], log=tmp_path / "log")
+    assert_close_runs(folder, tmp_path / "one")
+
+
+@slow
+def test_a_signal_to_one_rank_saves_and_stops_all_and_the_run_goes_on_to_the_same_bits(model_folder, tmp_path):
+    flags, log = tiny_flags(model_folder, tmp_path, reward="gated"), tmp_path / "log"
+    run_ranks(2, main, [*flags, "--output_dir", str(tmp_path / "unbroken")], log=log)
+    (tmp_path / "2.hang").touch()
+    processes = start_ranks(2, main, [*flags, "--output_dir", str(tmp_path / "run")], log=log)
+    wait_for((tmp_path / "2.reached").exists)
+    os.kill(processes[1].pid, signal.SIGTERM)
+    (tmp_path / "2.hang").unlink()
+    assert [finish(process) for process in processes] == [143, 143]
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-2"]
+    run_ranks(2, main, ["resume", str(tmp_path / "run")], log=log)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@slow
+def test_a_dead_rank_does_not_hang_the_others(model_folder, tmp_path):
+    (tmp_path / "2.die").touch()
+    flags = tiny_flags(model_folder, tmp_path, reward="gated", output_dir=tmp_path / "run")
+    assert [finish(process, 60) for process in start_ranks(2, main, flags, log=tmp_path / "log")] == [1, 7]
+
+
+@slow
+def test_an_error_in_one_ranks_episodes_saves_and_stops_all(model_folder, tmp_path):
+    (tmp_path / "env.py").write_text(
+        "import os, rlkit\n"
+        "class Broken:\n"
+        "    def reset(self, task): return '' if task.id > 5 and os.environ['RANK'] == '1' else task.prompt\n"
+        "    def step(self, message): return rlkit.Step(done=True)\n"
+    )
+    flags = tiny_flags(model_folder, tmp_path, env=f"{tmp_path}/env.py:Broken", output_dir=tmp_path / "run")
+    assert [finish(process) for process in start_ranks(2, main, flags, log=tmp_path / "log")] == [2, 2]
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-2"]
