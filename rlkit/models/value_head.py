@@ -21,7 +21,7 @@ class ValueHead(nn.Module):
         super().__init__()
         if policy.head is None:
             raise InputError(
-                f"{type(policy.causal_lm).__name__} computes its logits in its own way, so it cannot take a value head. "
+                f"{type(policy.causal_lm).__name__} computes its logits in its own way, so it takes no value head. "
                 "Use a separate critic: a ScalarModel, or --critic_model."
             )
         self.backbone = policy.backbone

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit.data import episode_tokens, first_rows
+from rlkit.errors import InputError
 
 Aggregation = Callable[[TensorDict, Tensor, Callable[[Tensor], Tensor]], Tensor]
 """Takes the batch, the rows that count, and a function that adds a count over all ranks."""
@@ -35,6 +36,10 @@ class Constant:
     """An episode's sum is divided by a fixed length, usually ``max_completion_length`` (Dr. GRPO)."""
 
     length: int
+
+    def __post_init__(self) -> None:
+        if not self.length > 0:
+            raise InputError(f"The constant length must be above 0, not {self.length}.")
 
     def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
         return counted / (total((first_rows(batch) & counted).sum()) * self.length).clamp(min=1)

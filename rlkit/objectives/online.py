@@ -89,12 +89,12 @@ class OnlineObjective(Objective):
         run = Pass(batch, scores, tokens, log_prob - old, correction)
         losses, own_metrics = self.terms(run)
         if (reference := tokens.get("ref_log_prob", None)) is not None:
-            gap = reference - log_prob
-            metrics["kl"] = gap.expm1() - gap
+            ratio, gap = run.log_ratio.exp(), reference - log_prob
+            metrics["kl"] = ratio * (gap.expm1() - gap)
             if self.beta:
-                # ratio * (exp(gap) - gap - 1), multiplied out so that a large gap leaves no rounding in the gradient.
+                # The same, multiplied out so that a large gap leaves no rounding in the gradient.
                 # Without the ratio, the gradient would be that of KL(reference || policy).
-                kl = (reference - old).exp() - run.log_ratio.exp() * (gap + 1)
+                kl = (reference - old).exp() - ratio * (gap + 1)
                 losses["loss_kl"] = self.beta * correction * kl
         if self.entropy_coef:
             losses["loss_entropy"] = -self.entropy_coef * scores.entropy

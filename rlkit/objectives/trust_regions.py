@@ -60,7 +60,7 @@ class CISPO:
 
 @dataclass(frozen=True)
 class SAPO:
-    """A sigmoid gate in the place of a clip. Its slope is 1 at a ratio of 1, and fades sooner at a higher temperature."""
+    """A sigmoid gate in the place of a clip. Its slope is 1 at a ratio of 1; a higher temperature narrows it."""
 
     temperature_pos: float = 1.0
     temperature_neg: float = 1.05

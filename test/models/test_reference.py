@@ -3,7 +3,7 @@ import torch
 from tiny import plain_scores, ragged_batch, tiny_model, tiny_policy
 
 from rlkit import InputError
-from rlkit.models import LoRA, Policy, Reference
+from rlkit.models import LoRA, Policy, Reference, load_frozen
 from rlkit.transforms import ReferenceLogProb
 
 
@@ -54,3 +54,11 @@ def test_a_saved_reference_comes_back():
     assert torch.equal(other.log_probs(batch), saved.log_probs(batch))
     with pytest.raises(InputError, match="another model"):
         Reference(tiny_policy("qwen2")).load_state_dict(saved.state_dict())
+
+
+def test_a_teacher_is_stored_in_bfloat16_and_scores_like_the_model(model_folder):
+    teacher, batch = load_frozen(model_folder, torch.device("cpu"), torch.bfloat16), ragged_batch()
+    assert {weight.dtype for weight in teacher.parameters()} == {torch.bfloat16}
+    assert teacher.backbone.fast
+    expected = Policy.from_pretrained(model_folder, dtype="float32").log_probs(batch)
+    torch.testing.assert_close(teacher.log_probs(batch), expected, atol=0.03, rtol=0)

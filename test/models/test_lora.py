@@ -1,0 +1,55 @@
+import pytest
+import torch
+from tiny import gradient, plain_scores, ragged_batch, relative_error
+from transformers import AutoModelForCausalLM
+
+from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, LocalEngine, LoRA, Policy
+
+peft = pytest.importorskip("peft")
+
+
+def trained(folder, **options):
+    torch.manual_seed(0)
+    policy = Policy.from_pretrained(folder, lora=LoRA(4), **{"dtype": "float32", "device": "cpu"} | options)
+    Learner(GRPOLoss(policy), 0.01, epochs=2).step(GroupAdvantage()(ragged_batch()))
+    return policy
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_the_export_gives_the_learners_log_probs(model_folder, tmp_path, merge, device):
+    policy, batch = trained(model_folder, device=device), ragged_batch(seed=1, groups=1)
+    policy.save_pretrained(tmp_path, merge=merge)
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    assert not torch.allclose(plain_scores(base, batch)[0], policy.log_probs(batch), atol=0.1)
+    assert (tmp_path / "adapter_config.json").exists() != merge
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path) if merge else peft.PeftModel.from_pretrained(base, tmp_path)
+    torch.testing.assert_close(plain_scores(loaded.cpu(), batch)[0], policy.log_probs(batch), atol=1e-4, rtol=0)
+
+
+def test_checkpointing_recomputes_layers_and_keeps_the_gradient(model_folder, device):
+    gradients, calls = [], []
+    for checkpointing in (False, True):
+        policy, seen = trained(model_folder, device=device, gradient_checkpointing=checkpointing), []
+        policy.causal_lm.model.layers[0].self_attn.register_forward_hook(lambda *_, seen=seen: seen.append(1))
+        gradients.append(gradient(policy, policy(ragged_batch()).log_prob.sum()))
+        calls.append(len(seen))
+    assert calls == [1, 2]
+    assert relative_error(*gradients) < 1e-3
+
+
+def test_a_bfloat16_base_is_bit_identical_after_100_syncs(model_folder, tmp_path):
+    policy = trained(model_folder, dtype="bfloat16")
+    engine = LocalEngine(policy)
+    for _ in range(100):
+        policy.mark_updated()
+        engine.sync()
+    policy.save_pretrained(tmp_path, merge=True)
+    assert engine.version == policy.version
+    base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16)
+    frozen = [weight for weight in policy.parameters() if not weight.requires_grad]
+    assert all(torch.equal(a, b) for a, b in zip(frozen, base.parameters(), strict=True))
+
+
+def test_unknown_target_modules_are_explained(model_folder):
+    with pytest.raises(InputError, match="Cannot add LoRA"):
+        Policy.from_pretrained(model_folder, lora=LoRA(target_modules=["nothing"]))
