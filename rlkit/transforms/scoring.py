@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDict
 
-from rlkit.models import Policy, Reference, ScalarModel, ValueHead, micro_batches
+from rlkit.models import Policy, Reference, ScalarModel, ValueHead, sharding
 from rlkit.transforms.transform import Transform
 
 
@@ -59,11 +59,15 @@ class CriticValue(Transform):
         self.out_keys = [("tokens", "value")] + [("tokens", "old_log_prob")] * (policy is not None)
 
     def transform(self, batch: TensorDict) -> TensorDict:
-        fields = [torch.zeros_like(batch["tokens", "id"], dtype=torch.float32) for _ in self.out_keys]
-        for rows, part in micro_batches(batch, self.critic.backbone, self.token_budget):
-            for field, values in zip(fields, self._score(part), strict=True):
-                field[rows, : values.shape[1]] = values.to(field.device)
-        for key, field in zip(self.out_keys, fields, strict=True):
+        ids, backbone = batch["tokens", "id"], self.critic.backbone
+        fields = torch.zeros(len(self.out_keys), *ids.shape)
+        for rows, part in sharding.own_passes(batch, backbone, self.token_budget):
+            values = torch.stack([field.cpu() for field in self._score(part)])
+            if rows is not None:
+                fields[:, rows, : values.shape[2]] = values
+        if sharding.is_sharded(backbone):
+            sharding.add_over_ranks([fields])
+        for key, field in zip(self.out_keys, fields.to(ids.device), strict=True):
             batch[key] = field
         return batch
 

@@ -36,8 +36,8 @@ class Config(PolicyGradientConfig):
     def build_critic(self, policy: rlkit.Policy) -> rlkit.ValueHead | rlkit.ScalarModel:
         if self.critic_model is None:
             return rlkit.ValueHead(policy)
-        options = self.model_options() | {"device": policy.device, "dtype": policy.dtype}
-        critic = rlkit.ScalarModel.from_pretrained(self.critic_model, **options)
+        options = self.model_options()
+        critic = rlkit.ScalarModel.from_pretrained(self.critic_model, device=self.device, dtype=self.dtype, **options)
         self.same_tokens(policy, critic, "--critic_model")
         for weight in critic.head.parameters():  # A random head would drown the first steps' rewards.
             weight.detach().zero_()
