@@ -4,6 +4,8 @@ import contextlib
 import json
 import multiprocessing
 import os
+import resource
+import signal
 import socket
 import sys
 import time
@@ -13,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlkit.cli.main import main
+from rlkit.training.signals import StopSignal
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["rlkit.training", "rlkit.cli.main", "peft", "transformers.models.llama"])
@@ -22,6 +25,9 @@ import os, random, time, numpy, torch
 
 def vowels(completions, **_):
     return [sum(c in "aeiouAEIOU" for c in x) for x in completions]
+
+def constant(completions, **_):
+    return [1.0] * len(completions)
 
 def noisy(completions, **_):
     noise = random.random() + numpy.random.rand() + torch.rand(()).item()
@@ -43,7 +49,7 @@ def tiny_flags(model_folder, scratch, recipe="grpo", reward="vowels", **flags):
     """The command line of a small run. Its data and rewards are written to ``scratch``."""
     (scratch / "rewards.py").write_text(REWARDS)
     (scratch / "data.jsonl").write_text("".join(json.dumps({"prompt": f"Say {i}" + "!" * i}) + "\n" for i in range(7)))
-    own = {"model": model_folder, "data": scratch / "data.jsonl", "reward": f"{scratch / 'rewards.py'}:{reward}"}
+    own = {"model": model_folder, "data": scratch / "data.jsonl", "reward": reward and f"{scratch}/rewards.py:{reward}"}
     own |= {"dtype": "float32", "device": "cpu", "learning_rate": 1e-3, "max_steps": 4}
     own |= {"prompts_per_step": 3, "num_generations": 4, "max_completion_length": 6}
     return [
@@ -60,6 +66,20 @@ def start(function, *args, log, env=None):
 
 def start_command(argv, log):
     return start(main, [str(word) for word in argv], log=log)
+
+
+def with_small_files(argv):
+    """A limit on a file's size fails a write as a full disk does. The tiny model fits, and its checkpoint does not."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
+    main(argv)
+
+
+def interrupt_twice():
+    with StopSignal().listening():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(60)
 
 
 def finish(process, seconds=120):

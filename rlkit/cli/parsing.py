@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
+import itertools
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 import jsonargparse
+import yaml
 from docstring_parser import parse_from_object
 
 from rlkit.cli.recipes import command_name
@@ -20,6 +23,18 @@ class _Parser(jsonargparse.ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """The cause alone: the usage of a recipe is a screen long."""
         raise InputError(f"{message}\nSee {self.prog} --help.") from ex
+
+
+class _Text:
+    """The type ``str | None``. The parser's own reads YAML first, and so takes "# Rules" for nothing."""
+
+    def __call__(self, value: object) -> str | None:
+        if not isinstance(value, str | None):
+            raise ValueError(f"Expected text, not {value!r}. Put it in quotes.")
+        return None if value == "null" else value
+
+    def __repr__(self) -> str:
+        return "str | null"
 
 
 def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
@@ -38,19 +53,45 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
     helps = _helps(script.Config)
     lists = set()
     for field in dataclasses.fields(script.Config):
-        kind, options = hints[field.name], {"help": helps.get(field.name, "").replace("%", "%%")}
+        kind = hints[field.name]
+        options: dict[str, Any] = {"help": helps.get(field.name, "").replace("%", "%%")}
         if typing.get_origin(kind) is list:
             kind, options["nargs"] = typing.get_args(kind)[0], "+" if field.metadata.get("positional") else "*"
             lists.add(f"--{field.name}")
+        elif kind == str | None:
+            kind = _Text()
         if field.metadata.get("positional"):
             parser.add_argument(field.name, type=kind, **options)
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             parser.add_argument(f"--{field.name}", type=kind, default=default, **options)
-    parsed = parser.parse_args(_arranged(argv, lists, path.parent))
+    argv = _arranged(argv, lists, path.parent)
+    for flag, value in itertools.pairwise(argv):
+        if flag == "--config":
+            _check_file(Path(value), hints.keys())
+    parsed = parser.parse_args(argv)
     config = script.Config(**{field.name: parsed[field.name] for field in dataclasses.fields(script.Config)})
     config.recipe = command_name(path)
     return config
+
+
+def _check_file(path: Path, names: Collection[str]) -> None:
+    """The parser's own errors name neither the file nor the line, and it lets a repeated key win."""
+    try:
+        root = yaml.compose(path.read_text("utf-8"), yaml.SafeLoader)
+    except (OSError, UnicodeDecodeError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"--config {path} cannot be read as YAML in UTF-8: {error}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f'--config {path} must have a line "name: value" for each flag.')
+    seen = set()
+    for key, _ in root.value:
+        name, place = str(key.value), f"{path}, line {key.start_mark.line + 1}"
+        if name in seen:
+            raise InputError(f"{place}: {name} is given twice. Keep one.")
+        if name.partition(".")[0] not in names:
+            close = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, names, 1))
+            raise InputError(f"{place}: there is no flag {name!r}.{close}")
+        seen.add(name)
 
 
 def _helps(config: type) -> dict[str, str]:

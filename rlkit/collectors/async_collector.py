@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from rlkit import ranks
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.player import Player
@@ -113,25 +115,30 @@ class AsyncCollector(Collector):
 
     def _play(self, count: int) -> list[Group]:
         step = self.trainer_state.global_step
+        ranks.on_each(self._check)
         with self._turn:
-            self._check()
             self._engine.sync()
             for _ in range(self._backlog.room(count)):
-                self.player.start(task := self._draw())
+                task = self._draw()
+                if task.id % ranks.count() == ranks.index():  # Ranks share the play, and keep the same backlog.
+                    self.player.start(task)
                 self._backlog.start(task.id, step)
             self._idle += max(0.0, time.perf_counter() - self._idle_since)
             self._idle_since = math.inf
             self._has_work.set()
         while True:
-            self._has_news.clear()
-            self._check()
-            while self._arrivals:
-                self._backlog.finish(self._arrivals.pop())
+            for group in itertools.chain(*ranks.on_each(self._take_arrivals)):
+                self._backlog.finish(group)
             if groups := self._backlog.take(count, step):
                 return groups
-            if not self._has_news.wait(1.0):
+            if not self._has_news.wait(1.0 if ranks.count() == 1 else 0.02):
                 with self._turn:  # This times out if the thread hangs.
                     pass
+
+    def _take_arrivals(self) -> list[Group]:
+        self._has_news.clear()
+        self._check()
+        return [self._arrivals.pop() for _ in range(len(self._arrivals))]
 
     def _check(self) -> None:
         if self._error is not None:

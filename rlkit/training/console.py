@@ -28,10 +28,10 @@ def show_step(bar: Any, metrics: Mapping[str, float], episodes: Sequence[Mapping
     bar.set_postfix(shown, refresh=False)
     bar.update()
     if episodes and (bar.n == 1 or bar.n % _SHOW_EVERY == 0):
-        prompt = episodes[0]["prompt"]
+        prompt = episodes[0].get("prompt") or ""
         lines = [f"Step {bar.n}: {_one_line(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"]
         siblings = [episode for episode in episodes if episode["group"] == episodes[0]["group"]]
-        say("\n".join(lines + [f"  {x['reward']:6.2f}  {_one_line(x['completion'])}" for x in siblings[:3]]))
+        say("\n".join(lines + [f"  {x['reward']:6.2f}  {_one_line(x.get('completion', ''))}" for x in siblings[:3]]))
 
 
 def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:

@@ -80,12 +80,13 @@ class Run:
         self.step = self.num_tokens = 0
         self._evaluated, self._best = -1, (-math.inf, -1)
         self._logged: dict[str, float] = {}
-        self._signal = StopSignal()
+        self._config, self._signal = config, StopSignal()
         with contextlib.ExitStack() as exits:
             exits.callback(self.folder.close)
             ranks.on_first(lambda: self.folder.claim(resume))
             self._saved = self._open(resume)
-            ranks.on_first(lambda: self.folder.begin(config, self.step, self._evaluated))
+            if self._saved is None:
+                self._begin()
             self._loggers = Loggers(report_to if ranks.first() else (), self.folder.path, yaml.safe_load(config) or {})
             exits.callback(self._loggers.close)
             self._exits = exits.pop_all()
@@ -176,6 +177,9 @@ class Run:
         console.say(f"Going on from {self.checkpoints.folder(self.step)}")
         return saved
 
+    def _begin(self) -> None:
+        ranks.on_first(lambda: self.folder.begin(self._config, self.step, self._evaluated))
+
     def _prepare(self) -> None:
         """Check what can now be checked, and put the parts in their saved state."""
         model, collector = self._model, self._collector
@@ -194,6 +198,7 @@ class Run:
             for name, part in self._parts.items():
                 part.load_state_dict(saved["parts"][name])
             set_random_state(saved["random"][ranks.index() % len(saved["random"])])
+            self._begin()  # Only now, so that a refused state leaves the folder as it was.
         where = f"{ranks.count()} ranks ({model.device.type})" if ranks.joined() else model.device
         dtype = str(model.dtype).removeprefix("torch.")
         console.say(f"Training on {where} in {dtype}, with float32 weights. Writing to {self.folder.path}")

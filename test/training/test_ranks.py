@@ -19,12 +19,13 @@ from launch import (
     untimed,
     wait_for,
 )
-from tiny import relative_error
+from tiny import relative_error, tiny_model, tiny_tokenizer
 
 from rlkit.cli.main import main
 from rlkit.models.sharding import balance
 
 slow = pytest.mark.slow
+STORED = dict.fromkeys(["data", "reward", "num_generations", "max_completion_length"]) | {"eval_prompts": 4}
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 500)), min_size=1, max_size=40), st.integers(1, 5))
@@ -88,6 +89,41 @@ def test_torchrun_gives_the_run_of_one_process_and_one_log(model_folder, tmp_pat
     assert_close_runs(folder, tmp_path / "one")
     assert lines(folder / "eval.jsonl") == lines(tmp_path / "one/eval.jsonl")
     assert {path.name for path in folder.glob("checkpoints/*/shard*")} == {f"shard-{i}.safetensors" for i in (0, 1)}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("grpo", {"beta": 0.1}),
+        ("ppo", {"beta": 0.1, "lora_r": 2}),
+        ("ppo", {"critic_model": "tiny"}),
+        ("distill", {"teacher_model": "teacher"}),
+        ("expert-iteration", {}),
+        *((recipe, STORED) for recipe in ("sft", "dpo", "reward-model")),
+    ],
+)
+def test_every_recipe_stops_and_resumes_on_two_ranks_as_it_runs_on_one(recipe, options, model_folder, tmp_path):
+    options = {key: {"tiny": model_folder, "teacher": tmp_path}.get(value, value) for key, value in options.items()}
+    tiny_model(seed=1).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    flags, folder = tiny_flags(model_folder, tmp_path, recipe, max_steps=None, **options), tmp_path / "run"
+    flags += ["--lr_scheduler_type", "constant"]
+    main([*flags, "--output_dir", str(tmp_path / "one"), "--max_steps", "3"])
+    run_ranks(2, main, [*flags, "--output_dir", str(folder), "--max_steps", "2"], log=tmp_path / "log")
+    run_ranks(2, main, ["resume", str(folder), "--max_steps", "3"], log=tmp_path / "log")
+    assert_close_runs(folder, tmp_path / "one")
+
+
+@slow
+def test_ranks_collect_ahead_with_no_prompt_lost_or_doubled(model_folder, tmp_path):
+    flags = tiny_flags(model_folder, tmp_path, max_staleness=1, prompts_per_step=2, eval_data=tmp_path / "data.jsonl")
+    run_ranks(2, main, [*flags, "--output_dir", str(tmp_path / "run"), "--eval_steps", "2"], log=tmp_path / "log")
+    run_ranks(2, main, ["resume", str(tmp_path / "run"), "--max_steps", "8"], log=tmp_path / "log")
+    trained = [group for _, group in {(x["step"], x["group"]) for x in lines(tmp_path / "run/rollouts.jsonl")}]
+    assert len(trained) == len(set(trained)) == 16
+    assert set(trained) >= set(range(14))
+    assert max(line["staleness/max"] for line in lines(tmp_path / "run/metrics.jsonl")) == 1
 
 
 @slow

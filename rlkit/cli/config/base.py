@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,14 @@ class BaseConfig:
                 values[field.name] = _absolute(values[field.name])
             elif field.metadata.get("once"):
                 del values[field.name]
-        return yaml.safe_dump(values, allow_unicode=True)
+        return yaml.dump(values, Dumper=_Dumper, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 1e-5, which PyYAML takes for text but the config's reader for a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._]+[eE][-+]?\d+$"), "-+.0123456789")
 
 
 def _absolute(value: Any) -> Any:

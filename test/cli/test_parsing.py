@@ -1,0 +1,165 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlkit.cli.config import RunConfig
+from rlkit.cli.main import main
+from rlkit.cli.parsing import parse_config
+from rlkit.cli.plugins import import_file, resolve
+from rlkit.cli.recipes import find_commands
+from rlkit.errors import InputError
+
+SCRIPTS = {name: import_file(path) for name, path in find_commands().items()}
+RECIPES = [name for name, script in SCRIPTS.items() if issubclass(script.Config, RunConfig)]
+CLEAN = "learning_rate: 0.00001\nsystem_prompt: Réponds\nreward:\n  - math_answer\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def parse(*argv, recipe="grpo"):
+    return parse_config(SCRIPTS[recipe], argv)
+
+
+def parse_file(content, *argv, recipe="grpo"):
+    Path("own.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return parse(*argv, "--config", "own.yaml", recipe=recipe)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff# A comment\r\n\r\n" + CLEAN.replace("\n", "\r\n\r\n"),
+        *(CLEAN.replace("0.00001", number) for number in ("1e-5", "1E-05", "1.0e-5")),
+    ],
+)
+def test_yaml_as_people_save_it_gives_the_same_config(text):
+    config = parse_file(text)
+    assert (config.learning_rate, config.system_prompt, config.reward) == (1e-5, "Réponds", ["math_answer"])
+    assert config == parse_file(CLEAN)
+
+
+def test_flags_win_over_a_file_which_wins_over_the_recipes_own():
+    config = parse_file("max_steps: 7\nseed: 3\n", "--seed", "4")
+    assert (config.max_steps, config.seed, config.learning_rate) == (7, 4, parse().learning_rate)
+    assert config.learning_rate != SCRIPTS["grpo"].Config.learning_rate
+
+
+@pytest.mark.parametrize("argv", ["--reward a --reward b", "--reward a b", "--reward=a --seed 1 --reward=b"])
+def test_a_list_takes_every_value(argv):
+    assert parse(*argv.split()).reward == ["a", "b"]
+
+
+@pytest.mark.parametrize("text", ["Answer: briefly", "no", "12", "[x]", "# Rules", "a\nb", "{a: 1}", "1e-5"])
+def test_text_stays_text_on_the_command_line_and_in_the_saved_config(text):
+    config = parse("--system_prompt", text, "--stop", text)
+    assert (config.system_prompt, config.stop) == (text, [text])
+    assert parse_file(config.as_yaml()) == config
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_saved_config_gives_the_same_config(recipe):
+    config = parse("--lora_r", "4", recipe=recipe)
+    assert parse_file(config.as_yaml(), recipe=recipe) == config
+
+
+def test_a_saved_config_works_from_another_folder(tmp_path):
+    Path("train.jsonl").touch()
+    Path("mine.py").touch()
+    flags = [
+        "--data",
+        "train.jsonl",
+        "--reward",
+        "mine.py:score",
+        "math_answer",
+        "--output_dir",
+        "x",
+        "--resume",
+        "true",
+    ]
+    config = parse_file(parse(*flags).as_yaml())
+    assert (config.data, config.reward) == (f"{tmp_path}/train.jsonl", [f"{tmp_path}/mine.py:score", "math_answer"])
+    assert not config.resume
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("seed: 1\nlerning_rate: 1\n", "own.yaml, line 2.*lerning_rate.*learning_rate"),
+        ("seed: 1\nmax_steps: 5\nseed: 2\n", "own.yaml, line 3.*seed.*twice"),
+        ("seed: 1\nmax_steps: many\n", "max_steps"),
+        ("seed: 1\n  max_steps: 2\n", "own.yaml.*line 2"),
+        ("- seed\n", "own.yaml.*name: value"),
+        ("system_prompt: é\n".encode("latin-1"), "own.yaml"),
+        ("seed: " + "[" * 5000, "own.yaml"),
+    ],
+    ids=range(7),
+)
+def test_a_wrong_file_is_refused_with_its_place(content, words):
+    with pytest.raises(InputError, match=f"(?s){words}"):
+        parse_file(content)
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        ("--lerning_rate 1", "lerning_rate"),
+        ("--learning_rate nan", "--learning_rate must be"),
+        ("--lora_alpha 8", "only with --lora_r"),
+        ("--num_generations 1", "--num_generations must be at least 2"),
+        ("--save_steps 0 --save_total_limit 5", "--save_total_limit applies only"),
+        ("--resume true", "only with --output_dir"),
+        ("--config nowhere.yaml", "nowhere.yaml"),
+        ("--reward nowhere.py:f", "there is no file"),
+        ("--report_to nowhere", "--report_to takes"),
+        ("--model ./nowhere", "Cannot load the model"),
+    ],
+)
+def test_a_wrong_flag_ends_with_its_cause_and_no_traceback(argv, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["grpo", *argv.split()])
+    said = capsys.readouterr().err
+    assert words in said
+    assert "Traceback" not in said
+
+
+def test_what_cannot_run_under_torchrun_is_refused(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    for argv in (["--ray_workers", "2"], ["--engine", "vllm"]):
+        with pytest.raises(InputError, match="Under torchrun"):
+            parse(*argv)
+
+
+def test_help_wrong_flags_and_a_used_folder_do_not_wait_for_torch():
+    Path("run.json").write_text('{"version": 1, "recipe": "grpo"}')
+    Path("metrics.jsonl").write_text('{"step": 1}\n')
+    commands = [
+        ["--help"],
+        ["grpo", "--help"],
+        ["grpo", "--seed", "-1"],
+        ["grpo", "--output_dir", "."],
+        ["resume", "x"],
+    ]
+    code = (
+        "import sys\nfrom rlkit.cli.main import main\n"
+        f"for argv in {commands}:\n"
+        "    try: main(argv)\n"
+        "    except SystemExit as stop: print('code', stop.code, 'torch' in sys.modules)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert [x for x in done.stdout.splitlines() if x.startswith("code")] == ["code 0 False"] * 2 + ["code 2 False"] * 3
+    assert "rlkit resume" in done.stderr
+
+
+def test_a_users_file_is_run_once_and_its_names_are_offered():
+    Path("json.py").write_text("import json\ncalls = []\ndef score(): return json.dumps(1)\n")
+    assert resolve("json.py:score", {}, "--reward")() == "1"
+    assert resolve("json.py:calls", {}, "--reward") is resolve("./json.py:calls", {}, "--env")
+    with pytest.raises(InputError, match=r'no "scor" \(it defines: score\)'):
+        resolve("json.py:scor", {}, "--reward")
