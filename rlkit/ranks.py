@@ -25,11 +25,11 @@ _PATIENCE = datetime.timedelta(hours=2)
 _joined = False
 
 
-def join() -> None:
-    """Meet the other ranks, if ``torchrun`` started this process."""
+def join() -> bool:
+    """Meet the other ranks, if ``torchrun`` started this process. Returns whether it did."""
     global _joined
     if _joined or not {"LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
-        return
+        return _joined
     if on_gpu := torch.cuda.is_available():
         if (local := int(os.environ["LOCAL_RANK"])) >= (gpus := torch.cuda.device_count()):
             raise InputError(f"Each rank needs a GPU, and this machine has {gpus}. Lower --nproc_per_node.")
@@ -40,6 +40,7 @@ def join() -> None:
     _joined = True
     if not first():
         logging.getLogger("rlkit").setLevel(logging.ERROR)
+    return True
 
 
 def joined() -> bool:

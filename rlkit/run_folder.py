@@ -81,7 +81,7 @@ class RunFolder:
 
     def begin(self, config: str, step: int, evaluated: int) -> None:
         """Write the config (YAML). Drop the logs after ``step``, and evaluations after the step ``evaluated``."""
-        if step:
+        if step and self._has("config.yaml"):
             old, new = (yaml.safe_load(x) or {} for x in ((self.path / "config.yaml").read_bytes(), config))
             for key in sorted(new.keys() & old.keys() - {"output_dir"}):
                 if old[key] != new[key]:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,15 +112,17 @@ def checkpoint_round_trip(folder):
         torch.testing.assert_close(sharding.whole(a.detach()), sharding.whole(b.detach()), atol=1e-4, rtol=0)
 
 
-def different_batches():
-    learner, *_ = sharded_pair()
+def different_starts():
+    model = tiny_model()
+    torch.manual_seed(ranks.join() + ranks.index())
+    learner = Learner(GRPOLoss(Policy(LoRA(r=3).add_to(model))))
+    assert len(set(ranks.gather(sum(float(w.sum()) for w in learner.state_dict()["weights"].values())))) == 1
     with pytest.raises(RunError, match="different batches"):
         learner.step(GroupAdvantage()(ragged_batch(seed=ranks.index())))
 
 
 if __name__ == "__main__":
-    from pathlib import Path
-
+    torch.backends.cudnn.allow_tf32 = False
     gradients()
     scoring_and_sampling()
     checkpoint_round_trip(Path(sys.argv[1]))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
+from rlkit import ranks
 from rlkit.data import require
 from rlkit.errors import InputError
 from rlkit.models import lora as adapters
@@ -71,6 +72,7 @@ class Policy(nn.Module):
         dtype: str | torch.dtype = "auto",
         lora: LoRA | None = None,
         gradient_checkpointing: bool = False,
+        shard: bool = False,
         **options: Any,
     ) -> Policy:
         """Load a model and its tokenizer from the hub or a folder. A saved LoRA adapter goes on training.
@@ -81,12 +83,18 @@ class Policy(nn.Module):
             dtype: The format of matrix products. ``"auto"`` is bfloat16 where the processor is fast at it.
             lora: Train a new adapter, and freeze the model.
             gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
+            shard: Under ``torchrun``, shard on the way to the device. A learner shards only what is already there.
             options: For ``AutoModelForCausalLM.from_pretrained``.
         """
         device = choose_device(device)
         dtype = choose_dtype(dtype, device)
-        model = load_model(AutoModelForCausalLM, name, device, dtype, lora, gradient_checkpointing, **options)
-        return cls(model, load_tokenizer(name, **options), dtype)
+        shard = shard and ranks.join()
+        place = torch.device("cpu") if shard else device
+        model = load_model(AutoModelForCausalLM, name, place, dtype, lora, gradient_checkpointing, **options)
+        policy = cls(model, load_tokenizer(name, **options), dtype)
+        if shard:
+            sharding.shard(policy, device)
+        return policy
 
     @property
     def causal_lm(self) -> Any:

@@ -37,17 +37,21 @@ class Shards:
         return torch.Size([sum(map(len, self.parts)), *self.parts[0].shape[1:]])
 
 
-def shard(backbone: Backbone) -> None:
-    """Shard in place, before an optimiser takes the weights. From then on, all ranks make each pass together."""
-    body = backbone.body
+def shard(model: Any, device: torch.device | None = None) -> None:
+    """Shard a model that has a ``backbone``, before an optimiser takes its weights. All ranks then make each pass.
+
+    With ``device``, it moves there a layer at a time, so that it need never fit there whole.
+    """
+    backbone, body = model.backbone, model.backbone.body
     if is_sharded(backbone):
         return
+    device = device or body.device
     layers = [module for module in body.modules() if type(module).__name__ in (body._no_split_modules or ())]
     if not layers:
         raise InputError(f"{type(body).__name__} does not name its layers, so it cannot be sharded. Use one rank.")
     matrices = {w for layer in layers for name, w in layer.named_parameters() if w.ndim > 1 and "lora_" not in name}
     options: dict[str, Any] = {
-        "mesh": DeviceMesh.from_group(dist.group.WORLD, body.device.type),  # type: ignore[arg-type]
+        "mesh": DeviceMesh.from_group(dist.group.WORLD, device.type),  # type: ignore[arg-type]
         "ignored_params": set(body.parameters()) - matrices,
         "reshard_after_forward": True,
         # Autocast would round these matrices anyway. The plain path may hold some that it leaves alone.
@@ -55,6 +59,9 @@ def shard(backbone: Backbone) -> None:
             backbone.dtype if backbone.fast else None, torch.float32, cast_forward_inputs=False
         ),
     }
+    for weight in set(model.parameters()) - matrices:
+        weight.data = weight.data.to(device)
+    del matrices  # They would outlive their sharding. fully_shard moves them, and the buffers.
     for module in (*reversed(layers), body):
         fully_shard(module, **options)
         module.set_gradient_divide_factor(1.0)  # Ranks add; the objective's weights have done the averaging.
@@ -75,6 +82,8 @@ def own_passes(
     if not is_sharded(backbone) or not len(batch):
         yield from micro_batches(batch, backbone, token_budget, unit)
         return
+    if backbone.rope_limit and batch["length"].max() > backbone.rope_limit:  # Each row would be a pass of its own.
+        raise InputError(f"On several ranks, this model's rows may have at most {backbone.rope_limit} tokens.")
     key = "group" if len(batch["group"].unique()) >= ranks.count() else unit
     own = (balance(batch[key].cpu(), batch["length"].cpu(), ranks.count()) == ranks.index()).nonzero()[:, 0]
     passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
@@ -112,6 +121,13 @@ def add_over_ranks(tensors: Iterable[Tensor]) -> None:
     """In place. Shards are left out: FSDP has added those."""
     for work in [dist.all_reduce(x, async_op=True) for x in tensors if not isinstance(x, DTensor)]:
         work.wait()
+
+
+def copy_from_first(weights: Iterable[Tensor]) -> None:
+    """In place. New whole weights, such as an adapter's, may have been drawn differently on each rank."""
+    for weight in weights:
+        if not isinstance(weight, DTensor):
+            dist.broadcast(weight.detach(), 0)
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -68,13 +68,13 @@ class Learner:
                 raise InputError(f"{name} must be above 0, not {value}.")
         self.objective, self.schedule, self.max_grad_norm = objective, schedule or Schedule(), max_grad_norm
         self.token_budget, self.epochs, self.mini_batches, self.seed = token_budget, epochs, mini_batches, seed
-        ranks.join()
-        if ranks.joined():
+        if ranks.join():
             if optimizer is not None:
                 raise InputError("Under torchrun the learner makes the optimiser: sharding replaces the weights.")
             for module in list(objective.modules()):
                 if hasattr(module, "backbone"):
-                    sharding.shard(module.backbone)
+                    sharding.shard(module)
+            sharding.copy_from_first(self._weights().values())
         self._given_optimizer, self._given_budget = optimizer is not None, token_budget
         if optimizer is None:
             groups = [g | {"params": x} for g in objective.parameter_groups() for x in sharding.apart(g["params"])]

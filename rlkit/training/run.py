@@ -185,7 +185,8 @@ class Run:
         model, collector = self._model, self._collector
         check_context(model, collector)
         # A new checkpoint is whole before an old one goes.
-        more = self.save_steps and max(1, self.save_total_limit + 1 - len(self.checkpoints.steps()))
+        most = self.save_total_limit + bool(self.eval_steps) + 1
+        more = self.save_steps and max(1, most - len(self.checkpoints.steps()))
         ranks.on_first(lambda: check_disk(self.folder.path, model, self._parts.values(), more, self.merge_lora))
         if hasattr(collector, "trainer_state"):
             collector.trainer_state.max_steps = self.max_steps

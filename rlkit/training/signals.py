@@ -51,6 +51,6 @@ class StopSignal:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if ranks.first():
             with contextlib.suppress(OSError):  # Not print, which may be the very call that was interrupted.
-                os.write(2, b"\nSaving, then stopping. Ctrl-C quits at once.\n")
+                os.write(2, b"\nStopping. Ctrl-C now would quit at once, without saving.\n")
         if self._at_once:
             raise self.error()

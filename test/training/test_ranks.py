@@ -50,8 +50,8 @@ def test_a_sharded_policy_its_reference_and_its_engine_agree_with_plain_transfor
 
 
 @slow
-def test_ranks_with_different_batches_are_stopped(tmp_path):
-    run_ranks(2, rank_checks.different_batches, log=tmp_path / "log")
+def test_ranks_start_from_one_adapter_and_are_stopped_if_their_batches_differ(tmp_path):
+    run_ranks(2, rank_checks.different_starts, log=tmp_path / "log")
 
 
 def torchrun(count, *args):

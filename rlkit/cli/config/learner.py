@@ -53,7 +53,7 @@ class LearnerConfig(ModelConfig, RunConfig):
         return {"lora": lora, "gradient_checkpointing": self.gradient_checkpointing}
 
     def build_policy(self, **options: Any) -> rlkit.Policy:
-        return super().build_policy(**self.model_options() | options)
+        return super().build_policy(**self.model_options() | {"shard": True} | options)
 
     def build_learner(self, objective: rlkit.objectives.Objective) -> rlkit.Learner:
         return rlkit.Learner(
