@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit.collectors.async_collector import AsyncCollector
 from rlkit.collectors.collector import make_rollout
 from rlkit.collectors.player import Player
 from rlkit.collectors.ray_pool import RayPool
+from rlkit.collectors.ray_worker import MakeEngine
 from rlkit.collectors.rollout import Group, Rollout
-from rlkit.engines import Engine, LocalEngine
+from rlkit.engines import LocalEngine
 from rlkit.envs import Task, TaskSource
 from rlkit.errors import InputError
 from rlkit.models import Policy
@@ -26,7 +27,8 @@ class RayCollector(AsyncCollector):
         policy: Each worker gets a copy once, and then the trainable weights of each version.
         prompts_per_step: Groups in a batch.
         workers: How many actors.
-        make_engine: Called on each worker with its copy of the policy.
+        make_engine: Called on each worker with its copy of the policy. Give one for each worker where they
+            must differ: a server can follow only one.
         address: Of an existing cluster. By default, Ray is started on loopback and stopped by ``close``.
         resources: For each worker, under Ray's names: one ``"CPU"`` by default, and one ``"GPU"`` if the policy is
             on a GPU.
@@ -44,7 +46,7 @@ class RayCollector(AsyncCollector):
         prompts_per_step: int = 8,
         *,
         workers: int = 1,
-        make_engine: Callable[[Policy], Engine] = LocalEngine,
+        make_engine: MakeEngine | Sequence[MakeEngine] = LocalEngine,
         address: str | None = None,
         resources: Mapping[str, float] | None = None,
         timeout: float = 600.0,
@@ -61,9 +63,12 @@ class RayCollector(AsyncCollector):
             )
         if not all(0 <= amount < math.inf for amount in resources.values()):
             raise InputError(f"A Ray worker's resources must be 0 or more, not {resources}.")
+        makers = [make_engine] * workers if callable(make_engine) else make_engine
+        if len(makers) != workers:
+            raise InputError(f"make_engine has {len(makers)} functions for {workers} workers. Give one for each.")
         rollout = make_rollout(**settings)
         with contextlib.ExitStack() as exits:
-            self.pool = RayPool(policy, make_engine, rollout, workers, address, resources, timeout, max_restarts)
+            self.pool = RayPool(policy, makers, rollout, address, resources, timeout, max_restarts)
             exits.enter_context(self.pool)
             super().__init__(
                 tasks, self.pool, prompts_per_step, max_staleness=max_staleness, refills=refills, **settings

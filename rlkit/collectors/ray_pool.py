@@ -7,8 +7,9 @@ import io
 import itertools
 import logging
 import sys
+import textwrap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from transformers.trainer_callback import TrainerState
 
 from rlkit.collectors.ray_cluster import connected
-from rlkit.collectors.ray_worker import Orders, Worker
+from rlkit.collectors.ray_worker import MakeEngine, Orders, Worker
 from rlkit.collectors.rollout import Group, Rollout
 from rlkit.engines.engine import Engine, Finished, Request
 from rlkit.envs import Task
@@ -57,9 +58,8 @@ class RayPool(Engine):
     def __init__(
         self,
         policy: Policy,
-        make_engine: Callable[[Policy], Engine],
+        makers: Sequence[MakeEngine],
         rollout: Rollout,
-        workers: int,
         address: str | None,
         resources: Mapping[str, float],
         timeout: float,
@@ -71,7 +71,7 @@ class RayPool(Engine):
         self.groups: list[Group] = []
         self.restarts = 0
         self._ray = import_extra("ray", "ray")
-        self._seats = [_Seat(number) for number in range(workers)]
+        self._seats = [_Seat(number) for number in range(len(makers))]
         self._numbers = itertools.count()
         self._answers: Finished = []
         self._shared: dict[int, tuple[Any, Any]] = {}
@@ -82,7 +82,8 @@ class RayPool(Engine):
             exits.callback(self._stop_workers)
             saved = io.BytesIO()
             torch.save(policy, saved, pickle_module=self._ray.cloudpickle)
-            self._parts = [self._ray.put(saved.getvalue()), self._put((make_engine, rollout), "The engine's maker")]
+            self._saved_policy = self._ray.put(saved.getvalue())
+            self._settings = [self._put((make, rollout), "The engine's maker") for make in makers]
             for seat in self._seats:
                 self._launch(seat)
             while not all(seat.ready for seat in self._seats):
@@ -161,7 +162,7 @@ class RayPool(Engine):
                 raise type(error.cause)(f"{seat}: {error.cause}") from error
             raise RunError(f"{seat} failed:\n{error.traceback_str}") from error
         except self._ray.exceptions.RayError as error:
-            self._replace(seat, f"died ({' '.join(str(error).split()):.500})")
+            self._replace(seat, f"died ({textwrap.shorten(str(error), 500)})")
             return
         if not seat.ready:
             seat.ready, self.context_length = True, results
@@ -191,10 +192,11 @@ class RayPool(Engine):
         others = self.resources.copy()
         cpus, gpus = others.pop("CPU"), others.pop("GPU")
         seat.actor = self._ray.remote(num_cpus=cpus, num_gpus=gpus, resources=others)(Worker).remote()
-        # vars, since asking a lazy module for an attribute may import it.
         modules = {name: module for name, module in sys.modules.copy().items() if "." not in name}
+        # Through __dict__, since asking a lazy module for an attribute may import it.
         files = {name: file for name, m in modules.items() if (file := getattr(m, "__dict__", {}).get("__file__"))}
-        seat.call = seat.actor.set_up.remote(sys.path, files, self._parts, cpus)
+        parts = [self._saved_policy, self._settings[seat.number]]
+        seat.call = seat.actor.set_up.remote(sys.path, files, parts, cpus)
         seat.deadline = time.monotonic() + self.timeout
 
     def _stop_workers(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from rlkit.collectors.player import Player
-from rlkit.collectors.rollout import Group, Rollout
+from rlkit.collectors.rollout import Group
 from rlkit.collectors.shared_engine import SharedEngine
 from rlkit.engines import Engine, Generation, Request
 from rlkit.envs import Task
@@ -23,6 +23,7 @@ from rlkit.errors import import_extra
 from rlkit.models import Policy
 from rlkit.models.machine import keep_freed_memory
 
+MakeEngine = Callable[[Policy], Engine]
 _SECONDS_PER_CALL = 0.1
 
 
@@ -56,7 +57,8 @@ class Worker:
         Args:
             path: The learner's ``sys.path``.
             files: The file of each of its top-level modules.
-            parts: References to the saved policy, and to the engine's maker with the rollout.
+            parts: References to the saved policy, and to the ``MakeEngine`` with the ``Rollout``. In a list, since
+                Ray would unpickle a bare one before its module can be found.
             cpus: The worker's share.
         """
         sys.path += [folder for folder in path if folder not in sys.path]
@@ -67,11 +69,11 @@ class Worker:
         self._get, self._get_once = ray.get, functools.lru_cache(128)(ray.get)
         device = "cuda:0" if ray.get_gpu_ids() else "cpu"
         self.policy: Policy = torch.load(io.BytesIO(ray.get(parts[0])), map_location=device, weights_only=False)
-        made: tuple[Callable[[Policy], Engine], Rollout] = ray.get(parts[1])
-        self.engine = made[0](self.policy)
+        make_engine, rollout = ray.get(parts[1])
+        self.engine: Engine = make_engine(self.policy)
         answers: dict[Request, Generation] = {}
         self.player, self.guest = (
-            Player(SharedEngine(self.engine, answers), made[1]),
+            Player(SharedEngine(self.engine, answers), rollout),
             SharedEngine(self.engine, answers),
         )
         self._version: int | None = None

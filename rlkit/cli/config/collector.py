@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 
@@ -59,13 +60,13 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         if not (self.ray_workers or self.max_staleness):
             return rlkit.Collector(tasks, self.build_engine(policy), **settings)
         settings |= {"max_staleness": self.max_staleness, "timeout": self.worker_timeout}
-        if not self.ray_workers:
+        if not (count := self.ray_workers):
             return rlkit.AsyncCollector(tasks, self.build_engine(policy), **settings)
         return rlkit.RayCollector(
             tasks,
             policy,
-            workers=self.ray_workers,
-            make_engine=self.build_engine,
+            workers=count,
+            make_engine=[functools.partial(self.build_engine, index=i, count=count) for i in range(count)],
             address=self.ray_address,
             resources=self.ray_resources,
             max_restarts=self.ray_max_restarts,
