@@ -1,0 +1,81 @@
+# mkdocs build --strict -f .ci/mkdocs.yml
+site_name: rlkit
+docs_dir: ../docs
+site_dir: ../site
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [..]
+          options:
+            heading_level: 3
+            show_root_toc_entry: false
+            show_source: false
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_section_style: list
+            # `settings:` documents `**settings`.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            filters: ["!^_"]
+
+nav:
+  - Start:
+      - index.md
+      - tutorials.md
+      - grpo.md
+      - recipes.md
+      - from-trl.md
+      - from-torchrl.md
+  - Tasks:
+      - data.md
+      - rewards.md
+      - envs.md
+      - tools.md
+      - tool-use.md
+  - Parts:
+      - batch.md
+      - policy.md
+      - engines.md
+      - collectors.md
+      - transforms.md
+      - buffers.md
+      - objectives.md
+      - learner.md
+  - Methods:
+      - papers.md
+      - offline.md
+  - Runs:
+      - runs.md
+      - metrics.md
+      - report.md
+      - loggers.md
+      - troubleshooting.md
+  - Scale:
+      - sizing.md
+      - lora.md
+      - async.md
+      - ray.md
+      - distributed.md
+      - performance.md
+  - Reference:
+      - architecture.md
+      - api.md
