@@ -116,6 +116,11 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def steps_logged(folder):
+    path = folder / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
 def untimed(folder, name="metrics.jsonl"):
     return [{k: v for k, v in line.items() if "time" not in k and "second" not in k} for line in lines(folder / name)]
 

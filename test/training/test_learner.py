@@ -119,7 +119,7 @@ def test_a_saved_learner_goes_on_to_the_same_bits_with_a_users_optimiser(batch, 
     first.optimizer.param_groups[0]["lr"] = 0.03
     save_state(first.state_dict(), tmp_path / "state", "learner", 1)
     second.load_state_dict(load_state(tmp_path / "state", "learner", 1))
-    assert second.objective.model.version > 0
+    assert (second.steps, second.objective.model.version) == (1, 1)
     assert first.step(batch) == second.step(batch)
     assert torch.equal(weights(first.objective), weights(second.objective))
     with pytest.raises(InputError, match="another model"):

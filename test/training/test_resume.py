@@ -5,7 +5,17 @@ import signal
 import time
 
 import pytest
-from launch import assert_same_run, finish, lines, start, start_command, tiny_flags, wait_for, with_small_files
+from launch import (
+    assert_same_run,
+    finish,
+    lines,
+    start,
+    start_command,
+    steps_logged,
+    tiny_flags,
+    wait_for,
+    with_small_files,
+)
 
 from rlkit.cli.main import main
 
@@ -18,11 +28,6 @@ def refusal(argv, capsys):
         main([str(word) for word in argv])
     assert stopped.value.code == 2
     return capsys.readouterr().err
-
-
-def steps_logged(folder):
-    path = folder / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 @slow

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import math
 import os
@@ -11,10 +10,9 @@ import psutil
 import pytest
 import torch
 import transformers
-from launch import finish, interrupt_twice, lines, start, tiny_flags
+from launch import finish, interrupt_twice, lines, start, steps_logged, tiny_flags, wait_for
 from tiny import plain_scores, ragged_batch, tiny_policy
 
-import rlkit
 from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, LoRA, Policy, Run, RunError
 from rlkit.cli.main import main
 from rlkit.training.health import Health
@@ -230,20 +228,17 @@ def test_a_run_says_when_its_groups_have_no_spread(recipe, size, warns, model_fo
 
 
 @pytest.mark.slow
-def test_memory_is_flat(tmp_path):
-    """RLKIT_TEST_STEPS sets the length of the run."""
-    steps, policy, sizes = int(os.environ.get("RLKIT_TEST_STEPS", "300")), tiny_policy(), []
-    tasks = rlkit.Tasks(
-        [{"prompt": f"Say {i}"} for i in range(50)], lambda completions, **_: list(map(len, completions))
-    )
-    collector = rlkit.Collector(tasks, rlkit.LocalEngine(policy), 2, num_generations=4, max_completion_length=4)
-
-    def measure(run):
-        if run.step + 1 in (steps // 3, steps):
-            gc.collect()
-            sizes.append((psutil.Process().memory_info().rss / 2**20, len(gc.get_objects())))
-
-    train(tmp_path, steps, policy=policy, collector=collector, in_step=measure)
-    print("(MiB, objects) after a third of the run, and at its end:", sizes)
-    assert sizes[1][0] - sizes[0][0] < 10
-    assert sizes[1][1] - sizes[0][1] < steps / 2
+def test_memory_is_flat(model_folder, tmp_path):
+    """RLKIT_TEST_STEPS sets the length. oneDNN keeps a kernel for each of its last 1,024 shapes; here, for few."""
+    steps, folder = int(os.environ.get("RLKIT_TEST_STEPS", "300")), tmp_path / "run"
+    flags = tiny_flags(model_folder, tmp_path, output_dir=folder, max_steps=2 * steps, max_completion_length=3)
+    small_caches = dict.fromkeys(["LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"], 8)
+    process, sizes = start(main, flags, log=tmp_path / "log", env=small_caches), []
+    try:
+        for step in (110, steps):
+            wait_for(lambda: steps_logged(folder) >= step, seconds=steps, pause=0.1)  # noqa: B023
+            sizes.append(psutil.Process(process.pid).memory_info().rss / 2**20)
+    finally:
+        process.kill()
+    print("MiB after 110 steps, and at the end:", sizes)
+    assert sizes[1] - sizes[0] < 5
