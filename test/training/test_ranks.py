@@ -19,6 +19,7 @@ from launch import (
     untimed,
     wait_for,
 )
+from sglang_stand_in import StandIn
 from tiny import relative_error, tiny_model, tiny_tokenizer
 
 from rlkit.cli.main import main
@@ -113,6 +114,16 @@ def test_every_recipe_stops_and_resumes_on_two_ranks_as_it_runs_on_one(recipe, o
     run_ranks(2, main, [*flags, "--output_dir", str(folder), "--max_steps", "2"], log=tmp_path / "log")
     run_ranks(2, main, ["resume", str(folder), "--max_steps", "3"], log=tmp_path / "log")
     assert_close_runs(folder, tmp_path / "one")
+
+
+@slow
+@pytest.mark.parametrize("options", [{}, {"lora_r": 2}])
+def test_each_rank_keeps_its_own_server_on_the_gathered_weights(options, model_folder, tmp_path):
+    flags = tiny_flags(model_folder, tmp_path, engine="sglang-server", output_dir=tmp_path / "run", **options)
+    with StandIn(model_folder, lora=True) as a, StandIn(model_folder, lora=True) as b:
+        run_ranks(2, main, [*flags, "--learning_rate", "0.01", "--engine_urls", a.url, b.url], log=tmp_path / "log")
+    assert len({a.version, b.version, "default"}) == 3
+    assert max(line["sampling/sampling_logp_difference/max"] for line in lines(tmp_path / "run/metrics.jsonl")) < 1e-3
 
 
 @slow

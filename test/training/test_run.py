@@ -158,6 +158,17 @@ def test_a_live_run_a_file_and_a_users_own_files_are_refused(tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rlkit.training.checkpoints._FORMAT", ("checkpoint", 99))
+        train(tmp_path, 1)
+    with pytest.raises(InputError, match=r"checkpoint format 99.*Upgrade"):
+        Run(tmp_path, resume=True)
+    (tmp_path / "run.json").write_text('{"version": 99, "recipe": "run"}')
+    with pytest.raises(InputError, match=r"run format 99.*Upgrade"):
+        Run(tmp_path, resume=True)
+
+
 def test_too_little_disk_is_found_before_the_first_step(tmp_path, monkeypatch, caplog):
     train(tmp_path / "sized", 1)
     size = sum(path.stat().st_size for path in tmp_path.glob("sized/**/*.safetensors"))
