@@ -86,6 +86,12 @@ class VLLMEngine(ExternalEngine):
         self._adapter: Any = None
         self._legs: dict[str, Leg] = {}
         self._numbers = itertools.count(1)
+        if self._core.model_config.using_transformers_backend():
+            self.close()
+            raise InputError(
+                f"vLLM runs {type(policy.causal_lm).__name__} by patching its transformers class, which breaks the "
+                "learner in the same process. Use --engine vllm-server or local."
+            )
 
     def rest(self) -> None:
         if self.sleeps and self.follows and not self._asleep and not self._running:
@@ -101,8 +107,8 @@ class VLLMEngine(ExternalEngine):
         self._temporary.cleanup()
 
     def _launch(self, settings: dict[str, Any]) -> Any:
-        """vLLM seeds the global generators and, on a CPU, disables ``torch.set_num_threads``: both are undone."""
-        saved = random.getstate(), np.random.get_state(), torch.set_num_threads
+        """vLLM seeds the global generators and takes over the number of torch's threads: both are undone."""
+        saved = random.getstate(), np.random.get_state(), torch.set_num_threads, torch.get_num_threads()
         gpus = [self.policy.device] if self.policy.device.type == "cuda" else []
         try:
             with torch.random.fork_rng(gpus):
@@ -115,6 +121,7 @@ class VLLMEngine(ExternalEngine):
             random.setstate(saved[0])
             np.random.set_state(saved[1])
             torch.set_num_threads = saved[2]
+            torch.set_num_threads(saved[3])
 
     def _send_weights(self) -> None:
         if self._asleep:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from rlkit.errors import RunError, import_extra
 from rlkit.models import Policy
@@ -31,9 +34,14 @@ def adapter_rank(policy: Policy) -> int | None:
 
 
 def model_weights(policy: Policy, merged: bool) -> Weights:
-    """The whole model in the policy's dtype: with any adapter added in, or the frozen model under it."""
+    """The whole model in the policy's dtype: with any adapter added in, or the frozen model under it.
+
+    It has the names and shapes of a checkpoint, where experts are not fused as they are in memory.
+    """
     weights = policy.named_weights() if merged else without_adapter_layers(policy.causal_lm).named_parameters()
-    return ((name, whole(weight.detach()).to(policy.dtype)) for name, weight in weights)
+    for _, layer in itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
+        tensors = {name: whole(weight.detach()).to(policy.dtype) for name, weight in layer}
+        yield from revert_weight_conversion(policy.causal_lm, tensors).items()
 
 
 def buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:

@@ -21,14 +21,14 @@ def vllm():
     return pytest.importorskip("vllm")
 
 
-@pytest.mark.parametrize("kind, lora", [("qwen2", False), ("qwen3", True)])
-def test_in_bfloat16_it_wakes_with_the_new_weights_and_leaves_nothing_behind(kind, lora, tmp_path, monkeypatch):
+@pytest.mark.parametrize("lora", [False, True])
+def test_in_bfloat16_it_wakes_with_the_new_weights_and_leaves_nothing_behind(lora, tmp_path, monkeypatch):
     """On a CPU, sleep stops vLLM's scheduler and frees nothing."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    policy = servable_policy(kind, lora, "bfloat16")
-    before = torch.get_rng_state().tolist(), random.getstate(), psutil.Process().children()
+    policy = servable_policy("qwen3", lora, "bfloat16")
+    before = torch.get_rng_state().tolist(), random.getstate()
     with VLLMEngine(policy, 10**8) as engine:
-        assert (torch.get_rng_state().tolist(), random.getstate()) == before[:2]
+        assert (torch.get_rng_state().tolist(), random.getstate()) == before
         with pytest.raises(InputError, match=r"0\.01 to 2, not 3"):
             engine.add(Request([4], 1, sampling=Sampling(3)))
         engine.sleeps = True
@@ -37,8 +37,16 @@ def test_in_bfloat16_it_wakes_with_the_new_weights_and_leaves_nothing_behind(kin
             assert 0 < worst_gap(engine, requests()) < 0.5
             engine.rest()
             assert engine.llm.llm_engine.is_sleeping()
-    assert not list(tmp_path.glob("rlkit*")) and psutil.Process().children() == before[2]
+    assert not list(tmp_path.glob("rlkit*"))
+    # Python's resource tracker ends with the process.
+    assert all("resource_tracker" in " ".join(child.cmdline()) for child in psutil.Process().children())
     assert not torch.distributed.is_initialized()
+
+
+def test_experts_arrive():
+    with VLLMEngine(servable_policy("qwen3_moe"), 10**8) as engine:
+        perturb(engine.policy)
+        assert worst_gap(engine, requests()) < 1e-3
 
 
 def test_a_wrong_option_is_named():
