@@ -9,9 +9,12 @@ from . import training as training
 from . import transforms as transforms
 from .collectors import AsyncCollector as AsyncCollector
 from .collectors import Collector as Collector
+from .collectors import ConversationCollector as ConversationCollector
+from .collectors import Conversations as Conversations
 from .collectors import RayCollector as RayCollector
 from .data import load_batch as load_batch
 from .data import save_batch as save_batch
+from .data.buffer import ReplayBuffer as ReplayBuffer
 from .engines import LocalEngine as LocalEngine
 from .engines import SGLangServerEngine as SGLangServerEngine
 from .engines import VLLMEngine as VLLMEngine
@@ -27,9 +30,12 @@ from .models import Policy as Policy
 from .models import Reference as Reference
 from .models import ScalarModel as ScalarModel
 from .models import ValueHead as ValueHead
+from .objectives import BradleyTerryLoss as BradleyTerryLoss
 from .objectives import DistillLoss as DistillLoss
+from .objectives import DPOLoss as DPOLoss
 from .objectives import GRPOLoss as GRPOLoss
 from .objectives import PPOLoss as PPOLoss
+from .objectives import SFTLoss as SFTLoss
 from .training import Evaluator as Evaluator
 from .training import Learner as Learner
 from .training import Run as Run

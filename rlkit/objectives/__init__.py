@@ -3,17 +3,22 @@
 from rlkit.objectives.aggregation import Constant, SequenceMean, TokenMean
 from rlkit.objectives.corrections import Masked, Truncated
 from rlkit.objectives.distill import DistillLoss
+from rlkit.objectives.dpo import DPOLoss
 from rlkit.objectives.grpo import GRPOLoss
 from rlkit.objectives.objective import Objective
 from rlkit.objectives.online import OnlineObjective, Pass
 from rlkit.objectives.ppo import PPOLoss
+from rlkit.objectives.reward_model import BradleyTerryLoss
+from rlkit.objectives.sft import SFTLoss
 from rlkit.objectives.trust_regions import CISPO, SAPO, Clip
 
 __all__ = [
     "CISPO",
     "SAPO",
+    "BradleyTerryLoss",
     "Clip",
     "Constant",
+    "DPOLoss",
     "DistillLoss",
     "GRPOLoss",
     "Masked",
@@ -21,6 +26,7 @@ __all__ = [
     "OnlineObjective",
     "PPOLoss",
     "Pass",
+    "SFTLoss",
     "SequenceMean",
     "TokenMean",
     "Truncated",

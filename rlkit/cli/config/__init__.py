@@ -5,6 +5,7 @@ They reach the parts through the lazy ``rlkit`` module, so that checking a confi
 
 from rlkit.cli.config.base import BaseConfig
 from rlkit.cli.config.collector import CollectorConfig
+from rlkit.cli.config.conversations import ChatConfig, ConversationConfig
 from rlkit.cli.config.engine import EngineConfig
 from rlkit.cli.config.learner import LearnerConfig
 from rlkit.cli.config.model import ModelConfig
@@ -16,7 +17,9 @@ from rlkit.cli.config.tasks import TaskConfig
 
 __all__ = [
     "BaseConfig",
+    "ChatConfig",
     "CollectorConfig",
+    "ConversationConfig",
     "EngineConfig",
     "LearnerConfig",
     "ModelConfig",

@@ -1,0 +1,171 @@
+"""Stored conversations: rows of data in the forms that TRL takes, checked and put in one shape."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlkit.collectors.chat import Tools, as_messages
+from rlkit.envs import Message, Prompt, Task, Tasks
+from rlkit.envs.files import Source
+from rlkit.envs.tasks import _fault
+from rlkit.errors import InputError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A prompt and what follows it.
+
+    Attributes:
+        id: The number of the draw.
+        prompt: Context alone: assistant messages in it are not trained on.
+        completions: One, or the chosen and then the rejected one.
+        tools: The schemas of the tools.
+        raw: The prompt is the start of a text, and no message.
+        origin: The file and the line.
+    """
+
+    id: int
+    prompt: Prompt
+    completions: tuple[Prompt, ...]
+    tools: Tools | None
+    raw: bool
+    origin: str
+
+
+class Conversations:
+    """Draws conversations from rows of data, and starts again when they run out. A file's rows are checked at once.
+
+    Args:
+        source: Whatever ``read_rows`` reads. A row has ``messages``, or ``prompt`` and ``completion``; and perhaps
+            ``tools``.
+        pairs: A row has ``chosen`` and ``rejected`` instead. Without ``prompt``, that is the start that they share.
+        columns: New names for columns, as ``{"old": "new"}``.
+        options: For ``Tasks``: ``prompt_column``, ``split``, ``shuffle`` and ``seed``.
+    """
+
+    def __init__(
+        self, source: Source, *, pairs: bool = False, columns: Mapping[str, str] | None = None, **options: Any
+    ) -> None:
+        self.pairs = pairs
+        never_played: Any = object  # With an env, Tasks takes rows that have no prompt.
+        self._tasks = Tasks(source, env=never_played, columns=columns, **options)
+        self.size = self._tasks.size
+        for _ in self:
+            if self.size is None:
+                break
+
+    def __iter__(self) -> Iterator[Conversation]:
+        """One pass in the data's own order. The position of ``draw`` stays where it is."""
+        return map(self._read, self._tasks)
+
+    def draw(self) -> Conversation:
+        return self._read(self._tasks.draw())
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._tasks.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tasks.load_state_dict(state)
+
+    def _read(self, task: Task) -> Conversation:
+        row = {str(name).strip().casefold(): value for name, value in task.row.items() if value is not None}
+        try:
+            prompt, completions = (_pair if self.pairs else _single)(task.prompt, row)
+            raw = isinstance(prompt, str) and not task.prompt
+            return Conversation(task.id, prompt, completions, _tools(row.get("tools")), raw, task.origin)
+        except InputError as error:
+            raise InputError(f"{task.origin}: {error}") from None
+
+
+def _single(prompt: Prompt | None, row: dict[str, Any]) -> tuple[Prompt, tuple[Prompt, ...]]:
+    if prompt and "completion" in row:
+        return prompt, (_completion(row, "completion"),)
+    if "messages" not in row:
+        raise _missing('"messages", or "prompt" and "completion"', prompt, row)
+    messages = _checked(row, "messages")
+    roles = [] if isinstance(messages, str) else [message["role"] for message in messages]
+    if "assistant" not in roles[1:]:
+        raise InputError('"messages" must be a list with an assistant message after the first. Mend or remove the row.')
+    start = roles.index("assistant", 1)
+    return messages[:start], (messages[start:],)
+
+
+def _pair(prompt: Prompt | None, row: dict[str, Any]) -> tuple[Prompt, tuple[Prompt, ...]]:
+    if not {"chosen", "rejected"} <= row.keys():
+        raise _missing('"chosen" and "rejected"', prompt, row)
+    chosen, rejected = _checked(row, "chosen"), _checked(row, "rejected")
+    if type(chosen) is not type(rejected):
+        raise InputError('"chosen" and "rejected" must both be text, or both be messages. Mend or remove the row.')
+    # Many datasets have a prompt column beside two whole conversations.
+    if prompt and (isinstance(chosen, str) or chosen[0]["role"] == "assistant"):
+        return prompt, (_completion(row, "chosen"), _completion(row, "rejected"))
+    if isinstance(chosen, str):
+        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+        # Back to where a word starts, since a token does not end in the middle of one.
+        start = max(shared.rfind(" "), shared.rfind("\n") + 1, 0) or len(shared)
+        return chosen[:start], (chosen[start:], rejected[start:])
+    starts = [
+        i
+        for i in range(1, min(len(chosen), len(rejected)))
+        if chosen[i]["role"] == rejected[i]["role"] == "assistant" and chosen[:i] == rejected[:i]
+    ]
+    if not starts:
+        raise InputError('"chosen" and "rejected" do not answer the same messages. Mend the row, or add a "prompt".')
+    return chosen[: starts[-1]], (chosen[starts[-1] :], rejected[starts[-1] :])
+
+
+def _completion(row: dict[str, Any], name: str) -> Prompt:
+    value = _checked(row, name)
+    if not isinstance(value, str) and value[0]["role"] != "assistant":
+        raise InputError(f'"{name}" must start with an assistant message. Move what comes before it to "prompt".')
+    return value
+
+
+def _checked(row: dict[str, Any], name: str) -> Any:
+    value = row[name]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if fault := _fault(value):
+        raise InputError(f'"{name}" {fault}. Mend or remove the row.')
+    return value if isinstance(value, str) else [_message(message, name) for message in as_messages(value)]
+
+
+def _message(message: Message, name: str) -> Message:
+    """Arrow gives every message the keys of all, and OpenAI's format has a call's arguments as JSON text."""
+    message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
+    if calls := message.pop("tool_calls", None):
+        try:
+            functions = [call.get("function", call) for call in calls]
+            message["tool_calls"] = [
+                ({"id": call["id"]} if call.get("id") else {})
+                | {
+                    "type": "function",
+                    "function": {"name": f["name"], "arguments": {**_json(f.get("arguments") or {})}},
+                }
+                for call, f in zip(calls, functions, strict=True)
+            ]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(
+                f'a tool call in "{name}" is not {{"function": {{"name": ..., "arguments": {{...}}}}}}: {calls!r:.80}.'
+            ) from None
+    return message
+
+
+def _tools(value: Any) -> Tools | None:
+    try:
+        return [{**tool} for tool in _json(value or [])] or None
+    except (TypeError, ValueError):
+        raise InputError(f'"tools" must be a list of JSON schemas, not {value!r:.80}.') from None
+
+
+def _json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _missing(wanted: str, prompt: Prompt | None, row: dict[str, Any]) -> InputError:
+    found = ", ".join([*(["prompt"] if prompt else []), *row][:30]) or "none"
+    return InputError(f"the row needs {wanted} (found: {found}). Rename columns with --columns '{{old: new}}'.")

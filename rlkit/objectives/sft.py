@@ -1,0 +1,21 @@
+"""Supervised fine-tuning."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlkit.objectives.objective import Objective
+
+
+class SFTLoss(Objective):
+    """The negative log-likelihood of the sampled tokens, by default their mean over the batch.
+
+    It is taken at temperature 1, whatever the rows were drawn at.
+    """
+
+    def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        scores = self.model(batch.exclude("temperature").set("temperature", torch.ones_like(batch["temperature"])))
+        sampled = batch["tokens", "sampled"].to(scores.entropy.device)
+        return {"loss_objective": self.add_up(-scores.log_prob, batch)}, {"entropy": scores.entropy[sampled]}

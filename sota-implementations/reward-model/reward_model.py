@@ -1,0 +1,40 @@
+"""Train a reward model: score the chosen text of each pair above the rejected one (Bradley-Terry)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import rlkit
+from rlkit.cli.config import ConversationConfig
+
+
+@dataclass(kw_only=True)
+class Config(ConversationConfig):
+    center_rewards_coefficient: float = 0.0
+    """The weight of (chosen score + rejected score) squared, which keeps scores near 0."""
+    merge_lora: bool = False
+    """Always so with --lora_r: RewardModel opens whole models."""
+
+    pairs = True
+
+    def __post_init__(self) -> None:
+        self.merge_lora |= bool(self.lora_r)
+        super().__post_init__()
+        self.at_least(0, "center_rewards_coefficient")
+
+
+def main(config: Config) -> None:
+    from transformers import set_seed
+
+    pairs, held_out = config.build_conversations()
+    with config.build_run() as run:
+        set_seed(config.seed)
+        model = rlkit.ScalarModel.from_pretrained(
+            config.model, device=config.device, dtype=config.dtype, **config.model_options()
+        )
+        collector = config.build_collector(pairs, model)
+        loss = rlkit.BradleyTerryLoss(model, center_rewards_coefficient=config.center_rewards_coefficient)
+        learner = config.build_learner(loss)
+
+        for batch in run.steps(model, collector, config.build_evaluator(held_out, loss), learner=learner):
+            run.log(learner.step(batch))
