@@ -74,6 +74,7 @@ def test_the_sharded_path_runs_on_one_nccl_rank(model_folder, tmp_path):
 
 def assert_close_runs(folder, expected):
     """Sums over ranks round differently. Adam magnifies that only for gradients that are all but 0."""
+    assert any(line.get("grad_norm") for line in untimed(expected))
     assert relative_error(final_weights(folder), final_weights(expected)) < 1e-4
     for got, wanted in zip(untimed(folder), untimed(expected), strict=True):
         assert got == pytest.approx(wanted, rel=1e-3, abs=1e-5)
@@ -100,7 +101,7 @@ def test_torchrun_gives_the_run_of_one_process_and_one_log(model_folder, tmp_pat
         ("ppo", {"beta": 0.1, "lora_r": 2}),
         ("ppo", {"critic_model": "tiny"}),
         ("distill", {"teacher_model": "teacher"}),
-        ("expert-iteration", {}),
+        ("expert-iteration", {"max_uses": 2}),
         *((recipe, STORED) for recipe in ("sft", "dpo", "reward-model")),
     ],
 )

@@ -37,7 +37,7 @@ def refusal(argv, capsys):
         {"beta": 0.1, "lr_scheduler_type": "cosine", "warmup_steps": 2, "mini_batches": 2},
         {"recipe": "ppo"},
         {"lora_r": 2, "beta": 0.1},
-        {"recipe": "expert-iteration"},
+        {"recipe": "expert-iteration", "max_uses": 3, "min_reward": "null"},
     ],
     ids=["grpo", "ppo", "lora", "expert-iteration"],
 )
