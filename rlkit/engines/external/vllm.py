@@ -45,11 +45,15 @@ class VLLMEngine(ExternalEngine):
     def __init__(self, policy: Policy, memory_budget: int | None = None, **options: Any) -> None:
         super().__init__(policy, ["vLLM"], float32=True)
         on_gpu = policy.device.type == "cuda"
-        self._shares_ranks = torch.distributed.is_initialized()
+        if torch.distributed.is_initialized():  # vLLM makes its own group, and destroys it at the end.
+            raise InputError(
+                "VLLMEngine needs a process without a torch process group, which torchrun and another open "
+                "VLLMEngine bring. Close that engine, or use VLLMServerEngine."
+            )
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights need not leave the process.
         for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}.items():
             os.environ.setdefault(name, value)
-        if not self._shares_ranks and os.path.exists("/sys/class/net/lo"):
+        if os.path.exists("/sys/class/net/lo"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Its group of one would listen on the network.
         self._vllm = import_extra("vllm", "vllm")
         rank = weights.adapter_rank(policy)
@@ -76,8 +80,6 @@ class VLLMEngine(ExternalEngine):
             settings |= {"enforce_eager": True, "enable_chunked_prefill": False}
         if self.sends_adapter:
             settings |= {"enable_lora": True, "max_lora_rank": room}
-        if self._shares_ranks:
-            settings["distributed_executor_backend"] = "external_launcher"
         self.llm = self._launch(settings | options)
         self._core = self.llm.llm_engine
         limit = self._core.model_config.max_model_len
@@ -100,8 +102,7 @@ class VLLMEngine(ExternalEngine):
 
     def close(self) -> None:
         super().close()
-        # vLLM's shutdown destroys torch's process group. If that is the learners', it is left to the exit.
-        if self.llm is not None and not self._shares_ranks:
+        if self.llm is not None:
             self._core.engine_core.shutdown()
             self.llm = self._core = None
         self._temporary.cleanup()
@@ -129,7 +130,10 @@ class VLLMEngine(ExternalEngine):
             self.llm.wake_up(["weights"])
         if self._adapter is None:
             tensors = weights.model_weights(self.policy, merged=not self.sends_adapter)
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            try:
+                self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            except (RuntimeError, ValueError) as error:
+                raise RunError(f"vLLM cannot reload this model's weights: {error}. Try --engine local.") from error
             self.llm.collective_rpc("rlkit_repack_head")
         if self._asleep:
             torch.cuda.empty_cache()

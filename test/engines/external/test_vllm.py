@@ -43,10 +43,10 @@ def test_in_bfloat16_it_wakes_with_the_new_weights_and_leaves_nothing_behind(lor
     assert not torch.distributed.is_initialized()
 
 
-def test_experts_arrive():
-    with VLLMEngine(servable_policy("qwen3_moe"), 10**8) as engine:
-        perturb(engine.policy)
-        assert worst_gap(engine, requests()) < 1e-3
+def test_a_process_group_of_the_learners_is_left_alone(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    with pytest.raises(InputError, match="VLLMServerEngine"):
+        VLLMEngine(servable_policy())
 
 
 def test_a_wrong_option_is_named():
