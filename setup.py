@@ -17,7 +17,7 @@ EXTRAS = {
     "lora": ["peft>=0.19"],
     "mcp": ["mcp>=2,<3"],
     "mlflow": ["mlflow>=3"],
-    "ray": ["ray>=2.50"],
+    "ray": ["ray>=2.61,<2.62"],  # collectors/ray_cluster.py relies on two of its private names
     "reasoning-gym": ["reasoning-gym"],
     "report": ["plotly>=6"],
     "server": ["aiohttp>=3.10"],

@@ -17,7 +17,7 @@ import workloads
 
 @dataclass
 class Case:
-    """``side`` names a module: ``rlkit_side``, ``trl_side``. ``dtype`` may also be ``bfloat16-weights``, for the peer."""
+    """``side`` is ``rlkit_side`` or ``trl_side``. The peer's ``dtype`` may also be ``bfloat16-weights``."""
 
     side: str
     workload: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import resource
 import statistics
 import tempfile
@@ -50,7 +51,7 @@ def seconds_per_step(policy: rlkit.Policy, rows: int) -> float:
             buffer.extend(advantage(batch))
             buffer.sample(rows // 8)
             times.append(time.perf_counter())
-    return statistics.median(b - a for a, b in zip(times, times[1:], strict=False))
+    return statistics.median(b - a for a, b in itertools.pairwise(times))
 
 
 if __name__ == "__main__":
@@ -58,6 +59,5 @@ if __name__ == "__main__":
     policy = rlkit.Policy(workloads.load_model("tiny", torch.float32, "cpu"), tokenizer)
     for rows in (408, 4096):
         seconds = seconds_per_step(policy, rows)
-        print(
-            f"{rows} rows: {seconds:.2f} s a step, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
-        )
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{rows} rows: {seconds:.2f} s a step, peak {memory:.2f} GB")

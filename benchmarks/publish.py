@@ -40,7 +40,7 @@ def table(machine: str, rows: dict[str, Any]) -> str:
     lines = [
         f"### {machine}\n",
         f"{'; '.join(sorted({row['versions'] for row in rows.values()}))}.\n",
-        "| work | rlkit, s | peer, s | ratio | rlkit, GB | peer, GB | peer's settings | share of the limit: step, update |",
+        "| work | rlkit, s | peer, s | ratio | rlkit, GB | peer, GB | peer's settings | of the limit: step, update |",
         "| --- | --- | --- | --- | --- | --- | --- | --- |",
     ]
     for name in filter(rows.__contains__, WORKLOADS):

@@ -86,9 +86,8 @@ def main(dtype: str = "float32", side: str = "", seed: int = 0) -> None:
     """Run both sides on three seeds, each in a process of its own; or, with ``side``, that one run."""
     if side:
         seconds, rewards = {"rlkit": with_rlkit, "trl": with_trl}[side](seed, dtype)
-        print(
-            f"\n{side}, seed {seed}: {'reached' if reached(rewards) else 'MISSED'} in {len(rewards)} steps, {seconds:.0f} s"
-        )
+        outcome = "reached" if reached(rewards) else "MISSED"
+        print(f"\n{side}, seed {seed}: {outcome} in {len(rewards)} steps, {seconds:.0f} s")
         return
     for seed, side in itertools.product(range(3), ("rlkit", "trl")):
         command = [sys.executable, __file__, f"--dtype={dtype}", f"--side={side}", f"--seed={seed}"]

@@ -134,6 +134,7 @@ class _Score(torch.autograd.Function):
         d_picked = d_log_prob * _slope(logit, coldness[state, 0], scale, softcap)
 
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        columns = hidden.T.contiguous()  # oneDNN copies a strided input, but not a strided weight.
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, part, products, column, present in _slices(hidden, weight, bias, token):
@@ -143,7 +144,7 @@ class _Score(torch.autograd.Function):
             grad = grad.to(hidden.dtype)
             d_hidden += kernels.linear(grad, part.T)
             if d_weight is not None:
-                d_weight[words] = kernels.linear(hidden.T, grad.T).T
+                d_weight[words] = kernels.linear(columns, grad.T).T if hidden.is_cpu else grad.T @ hidden
             if d_bias is not None:
                 d_bias[words] = grad.sum(0)
         return d_hidden, d_weight, d_bias, None, None, None, None

@@ -36,11 +36,10 @@ def show_step(bar: Any, metrics: Mapping[str, float], episodes: Sequence[Mapping
 
 def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
     if "reward_low" in metrics:
-        figures = (
-            "reward {reward:.3f} (95% interval {reward_low:.3f} to {reward_high:.3f}, {prompts} prompts)".format_map(
-                metrics
-            )
-        )
+        interval = f"{metrics['reward_low']:.3f} to {metrics['reward_high']:.3f}"
+        figures = f"reward {metrics['reward']:.3f} (95% interval {interval}, {metrics['prompts']} prompts)"
+        if "loss" in metrics:
+            figures += f", loss {metrics['loss']:.4g}"
         if "pass@1" in metrics:
             figures = f"accuracy {metrics['pass@1']:.1%}, {figures}"
     else:

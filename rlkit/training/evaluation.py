@@ -35,7 +35,7 @@ class Evaluator:
 
     Args:
         tasks: A finite source: ``Tasks``, or a list of ``Task``.
-        engine: It may be the collector's, while that has no open episodes.
+        engine: Usually ``collector.engine``, which is safe to use between steps in every mode.
         settings: As for ``Collector``. ``num_generations`` is 1 by default.
     """
 

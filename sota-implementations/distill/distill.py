@@ -20,12 +20,10 @@ class Config(OnlineConfig):
     teacher_model: str = field(default="HuggingFaceTB/SmolLM2-360M-Instruct", metadata=PATH)
     """A hub id or a folder. It must have the student's tokenizer."""
 
+    needs_reward = False
+
     def __post_init__(self) -> None:
-        # The shared checks want a reward beside --data, and distillation needs none.
-        given, self.reward = self.reward, self.reward or ["none"]
         super().__post_init__()
-        self.reward = given
-        self.only_with(self.reward, "--reward", "reward_weights")
         self.only_with(False, "a recipe that learns from rewards", "refills")
 
     def build_teacher(self, student: rlkit.Policy) -> rlkit.Policy:

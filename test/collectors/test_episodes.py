@@ -11,7 +11,8 @@ from rlkit import Collector, InputError, LocalEngine, Policy, RunError, Step, Ta
 from rlkit.data import column
 
 LLAMA_3 = (
-    "<|endoftext|>{% for m in messages %}<|im_start|>{{ m.role }}<|im_start|>\n\n{{ m.content | trim }}<|im_end|>{% endfor %}"
+    "<|endoftext|>{% for m in messages %}<|im_start|>{{ m.role }}<|im_start|>\n\n"
+    "{{ m.content | trim }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant<|im_start|>\n\n{% endif %}"
 )
 DROPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")

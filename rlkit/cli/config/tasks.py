@@ -42,6 +42,8 @@ class TaskConfig(BaseConfig):
     tools: list[str] = field(default_factory=list, metadata=PATH)
     """Tools for the model, each a built-in name or file.py:function."""
 
+    needs_reward = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1e-3, "reward_timeout")
@@ -49,7 +51,7 @@ class TaskConfig(BaseConfig):
         self.only_with(self.env, "--env", "env_options")
         self.only_with(self.data, "--data", "split", "eval_split")
         self.only_with(self.data or self.eval_data, "--data", "prompt_column", "columns")
-        if self.data and not (self.reward or self.env):
+        if self.needs_reward and self.data and not (self.reward or self.env):
             raise InputError("--data needs --reward: a built-in name such as math_answer, or file.py:function.")
 
     @property
