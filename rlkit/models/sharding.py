@@ -181,7 +181,7 @@ def swapped(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def gathered(model: nn.Module, frozen: bool = True) -> Iterator[None]:
     """For the while, the first rank has whole weights, in host memory. ``frozen`` gathers the frozen ones too."""
-    places: list[tuple[dict[str, Any], str, Tensor]] = [
+    places: list[tuple[Any, str, Any]] = [
         (module._parameters, name, weight)
         for module in model.modules()
         for name, weight in module._parameters.items()
