@@ -67,6 +67,8 @@ class Replies:
         content = reply["content"] if isinstance(reply["content"], str) else ""
         if history[-1]["role"] == "assistant":  # The prompt has begun the reply.
             return content + end
+        if opened := context.rstrip().endswith("<think>"):
+            content = content.lstrip().removeprefix("<think>").lstrip()
         whole = self.chat.render([*history, reply], tools, to_continue=False)
         shared = len(os.path.commonprefix([context, whole]))  # noqa: RUF071
         text = whole[shared:]
@@ -76,9 +78,8 @@ class Replies:
         # The template drops reasoning even from the last turn, or opens a turn to be sampled in another way.
         said = content.rpartition("</think>")[2].strip()
         rest = text.partition(said)[2] if said else text
-        opened = context[shared:].strip()
-        if opened and content.lstrip().startswith(opened):
-            content = content.lstrip().removeprefix(opened).lstrip()
+        if opened and "</think>" not in content:  # Or the answer would be learnt as reasoning.
+            content = f"{reply.get('reasoning_content', '')}</think>{content}"
         return content + (rest if reply.get("tool_calls") else end)
 
     @functools.cached_property
