@@ -11,24 +11,24 @@ from torch import Tensor
 from rlkit.data import episode_tokens, first_rows
 from rlkit.errors import InputError
 
-Aggregation = Callable[[TensorDict, Tensor, Callable[[Tensor], Tensor]], Tensor]
-"""Takes the batch, the rows that count, and a function that adds a count over all ranks."""
+Aggregation = Callable[[TensorDict, Tensor], Tensor]
+"""Takes the whole batch of an optimiser step, and the rows that count."""
 
 
 @dataclass(frozen=True)
 class TokenMean:
     """Every token of the batch weighs the same (DAPO)."""
 
-    def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-        return counted / total(batch["tokens", "sampled"][counted].sum()).clamp(min=1)
+    def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
+        return counted / batch["tokens", "sampled"][counted].sum().clamp(min=1)
 
 
 @dataclass(frozen=True)
 class SequenceMean:
     """Every episode weighs the same, however long it is (GRPO, GSPO)."""
 
-    def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-        return counted / (total((first_rows(batch) & counted).sum()) * episode_tokens(batch)).clamp(min=1)
+    def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
+        return counted / ((first_rows(batch) & counted).sum() * episode_tokens(batch)).clamp(min=1)
 
 
 @dataclass(frozen=True)
@@ -41,5 +41,5 @@ class Constant:
         if not self.length > 0:
             raise InputError(f"The constant length must be above 0, not {self.length}.")
 
-    def __call__(self, batch: TensorDict, counted: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-        return counted / (total((first_rows(batch) & counted).sum()) * self.length).clamp(min=1)
+    def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
+        return counted / ((first_rows(batch) & counted).sum() * self.length).clamp(min=1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,6 @@ from torchrl.objectives import LossModule
 from rlkit.data import require
 from rlkit.data.batch import Key
 from rlkit.objectives.aggregation import Aggregation, TokenMean
-
-Total = Callable[[Tensor], Tensor]
-"""Turns this rank's count into the count over all ranks."""
 
 
 class Objective(LossModule):
@@ -60,16 +57,14 @@ class Objective(LossModule):
         sampled, weight = (batch[key].to(token_losses.device) for key in (("tokens", "sampled"), "loss_weight"))
         return torch.where(sampled, token_losses, 0).sum(1) @ weight
 
-    def weigh(self, batch: TensorDict, total: Total = lambda count: count) -> TensorDict:
+    def weigh(self, batch: TensorDict) -> TensorDict:
         """A shallow copy with ``loss_weight`` ``[N]``, the weight of each of a row's tokens in one optimiser step.
 
         Slices of the result give losses that add up to that of the whole. Rows where ``masked`` is true weigh
         nothing, and are not counted.
         """
         counted = ~batch.get("masked", torch.zeros_like(batch["length"], dtype=torch.bool))
-        return batch.exclude("loss_weight").set(
-            "loss_weight", self.aggregation(batch, counted, total).float() * counted
-        )
+        return batch.exclude("loss_weight").set("loss_weight", self.aggregation(batch, counted).float() * counted)
 
     def needs_gradient(self, batch: TensorDict) -> Tensor:
         """``[N]``, for a weighed batch: false where a row's gradient is sure to be 0. Those rows skip the backward pass."""

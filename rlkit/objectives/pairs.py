@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit.data import first_rows, sum_by
 from rlkit.errors import InputError
-from rlkit.objectives.objective import Objective, Total
+from rlkit.objectives.objective import Objective
 
 
 class PairObjective(Objective):
@@ -45,8 +45,8 @@ def _sides(batch: TensorDict) -> tuple[Tensor, Tensor]:
     return torch.where(better, one, other), torch.where(better, other, one)
 
 
-def _pair_mean(batch: TensorDict, counted: Tensor, total: Total) -> Tensor:
+def _pair_mean(batch: TensorDict, counted: Tensor) -> Tensor:
     chosen, rejected = _sides(batch)
     decided = batch["group"][chosen][batch["reward"][chosen] > batch["reward"][rejected]]
     counted = torch.isin(batch["group"], decided) & (sum_by((~counted).long(), batch["group"]) == 0)
-    return counted / total(counted[chosen].sum()).clamp(min=1)
+    return counted / counted[chosen].sum().clamp(min=1)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import random
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from tensordict import TensorDict
 
 from rlkit.collectors.collector import make_rollout
@@ -22,6 +18,7 @@ from rlkit.engines import Engine
 from rlkit.envs import Task
 from rlkit.errors import InputError
 from rlkit.training.metrics import batch_metrics
+from rlkit.training.random_state import get_random_state, set_random_state
 
 Evaluate = Callable[[], tuple[dict[str, float], TensorDict | None]]
 """Gives the metrics of the model as it is now and, if it sampled, the episodes."""
@@ -51,9 +48,12 @@ class Evaluator:
         """
         size = self.player.rollout.num_generations
         tasks, groups, tally = iter(self.tasks), [], Tally()
-        with _own_randomness():
+        before = get_random_state()  # Rewards and envs may draw from the global generators.
+        try:
             while some := list(itertools.islice(tasks, max(1, _EPISODES_AT_ONCE // size))):
                 groups += self.player.play(some)
+        finally:
+            set_random_state(before)
         self.player.engine.rest()
         tally.add(groups)
         if not (rows := [row for group in groups for row in group.rows]):
@@ -92,15 +92,3 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
         return max(0.0, centre - half), min(1.0, centre + half)
     half = _Z * statistics.stdev(values) / math.sqrt(count) if count > 1 else math.nan
     return mean - half, mean + half
-
-
-@contextlib.contextmanager
-def _own_randomness() -> Iterator[None]:
-    """Rewards and envs may draw from the global generators, which training's must find as they left them."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)

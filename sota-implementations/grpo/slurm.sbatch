@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch examples/slurm/grpo.sbatch [flags of rlkit grpo], from a folder that all nodes share.
+# sbatch sota-implementations/grpo/slurm.sbatch [flags of rlkit grpo], from a folder that all nodes share.
 #SBATCH --job-name=rlkit
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
