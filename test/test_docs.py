@@ -139,19 +139,26 @@ def test_the_example_recipe_trains_and_its_flag_acts(model_folder, tmp_path):
     assert 0 < norms[0] != norms[1]
 
 
+STORED = {"data": "pairs.jsonl", "eval_data": "pairs.jsonl"}
+STORED |= dict.fromkeys(["reward", "num_generations", "max_completion_length"])
+
+
 @pytest.mark.parametrize(
     "flags",
     [
         {"recipe": "grpo", "beta": 0.1, "entropy_coef": 0.1, "refills": 1, "max_staleness": 1},
         {"recipe": "ppo", "tools": "calculator", "eval_num_generations": 2},
+        {"recipe": "expert-iteration"},
+        *({"recipe": name} | STORED for name in ("sft", "dpo", "reward-model")),
     ],
     ids=lambda flags: flags["recipe"],
 )
 def test_every_logged_name_is_on_the_metrics_page(flags, model_folder, tmp_path):
-    main(tiny_flags(model_folder, tmp_path, max_steps=1, output_dir="run", eval_data="data.jsonl", **flags))
+    Path("pairs.jsonl").write_text(json.dumps({"prompt": "Hi", "completion": "a", "chosen": "a", "rejected": "b"}))
+    main(tiny_flags(model_folder, tmp_path, **{"max_steps": 1, "output_dir": "run", "eval_data": "data.jsonl"} | flags))
     lines = [line for name in ("metrics", "eval") for line in Path(f"run/{name}.jsonl").read_text().splitlines()]
     logged = {name for line in lines for name in json.loads(line)}
     first_cells = "".join(re.findall(r"(?m)^\| (.+?) \|", read(ROOT / "docs/metrics.md")))
     names = "|".join(re.findall("`(.+?)`", first_cells)).translate(str.maketrans("{,}", "(|)"))
-    assert {"reward", "loss", "pass@1"} <= logged
+    assert {"step_time", "prompts"} <= logged
     assert {name for name in logged if not re.fullmatch(re.sub("<.+?>", "[^/]+", names), name)} == set()
