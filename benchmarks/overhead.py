@@ -45,7 +45,7 @@ class InstantEngine(Engine):
 def seconds_per_step(policy: rlkit.Policy, rows: int) -> float:
     prompts = [{"prompt": f"Question {i}: " + "some words " * 30, "answer": str(i)} for i in range(5000)]
     collector = rlkit.Collector(rlkit.Tasks(prompts, [workloads.spread_reward]), InstantEngine(policy), rows // 8)
-    advantage, buffer, times = rlkit.GroupAdvantage(), rlkit.data.RolloutBuffer(2 * rows), []
+    advantage, buffer, times = rlkit.GroupAdvantage(), rlkit.ReplayBuffer(2 * rows), []
     with tempfile.TemporaryDirectory() as folder, rlkit.Run(folder, max_steps=6) as run:
         for batch in run.steps(policy, collector):
             buffer.extend(advantage(batch))

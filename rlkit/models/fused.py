@@ -42,10 +42,29 @@ def fuse(module: Any, dtype: torch.dtype) -> None:
     elif is_swiglu(module):
         gate, up, down = (children[name] for name in ("gate_proj", "up_proj", "down_proj"))
         module.forward = lambda x: down(_SwiGLU.apply(gate(x), up(x)))
+    elif adapter := _sole_adapter(module):
+        parts = module.base_layer, module.lora_A[adapter], module.lora_B[adapter]._parameters, module.scaling[adapter]
+        module.forward = lambda x: _adapted(x, *parts)
     elif type(module).__name__.endswith("RotaryEmbedding") and dtype != torch.float32:
         # Its tables take the format of its first argument. In fp32, they would promote queries and keys.
         tables = module.forward
         module.forward = lambda x, *args, **kwargs: tables(x.detach().to(dtype), *args, **kwargs)
+
+
+def _sole_adapter(module: Any) -> str | None:
+    """The name of the one plain LoRA adapter that is active, if ``module`` is peft's linear layer."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return None
+    active = [name for name in module.active_adapters if name in module.lora_A]
+    plain = not (module.disable_adapters or module.merged or module.lora_variant)
+    return active[0] if plain and len(active) == 1 else None
+
+
+def _adapted(x: Tensor, base: nn.Module, down: nn.Module, up: dict[str, Tensor], scale: float) -> Tensor:
+    """peft's own form copies the input to fp32, and passes over the output three more times."""
+    rows = x.flatten(0, -2)
+    out = base(rows)
+    return out.addmm_(down(rows).to(out.dtype), up["weight"].T.to(out.dtype), alpha=scale).unflatten(0, x.shape[:-1])
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

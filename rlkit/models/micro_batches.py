@@ -16,17 +16,20 @@ from rlkit.models.tree import Ids, common_prefix
 
 
 def default_token_budget(backbone: Backbone, batch: TensorDict) -> int:
-    """Enough tokens for full speed and to repay a shared prefix, within a third of the device's memory."""
+    """Enough tokens for full speed and to repay a shared prefix, within the memory that the weights leave."""
     body = backbone.body
     config = body.config.get_text_config()
     hidden = config.hidden_size
     inner = getattr(config, "intermediate_size", None)
-    per_layer = (10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * (backbone.dtype.itemsize + 1)
+    per_layer = (10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * backbone.dtype.itemsize
     layers = config.num_hidden_layers
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
     per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers
     wanted = max(1024 if body.device.type == "cpu" else 32768, int(2.5 * batch["length"].max()))
-    return max(1, min(wanted, total_memory(body.device) // 3 // per_token))
+    # A trained weight has a gradient and two moments. The rest of the memory is for an engine and the logits.
+    held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in body.parameters())
+    memory = total_memory(body.device)
+    return max(1, min(wanted, max(memory * 55 // 100 - held, memory // 5) // per_token))
 
 
 def plan_micro_batches(

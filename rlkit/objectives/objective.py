@@ -67,7 +67,7 @@ class Objective(LossModule):
         return batch.exclude("loss_weight").set("loss_weight", self.aggregation(batch, counted).float() * counted)
 
     def needs_gradient(self, batch: TensorDict) -> Tensor:
-        """``[N]``, for a weighed batch: false where a row's gradient is sure to be 0. Those rows skip the backward pass."""
+        """``[N]``, for a weighed batch: false where a row's gradient is sure to be 0, and needs no backward pass."""
         return batch["loss_weight"] != 0
 
     def before_updates(self, batch: TensorDict, token_budget: int | None) -> TensorDict:

@@ -8,7 +8,7 @@ from tiny import FAST, PLAIN, gradient, plain_scores, ragged_batch, relative_err
 
 from rlkit.data import from_rows
 from rlkit.errors import InputError
-from rlkit.models import Policy, head, kernels, tree_attention
+from rlkit.models import LoRA, Policy, head, kernels, tree_attention
 
 
 def assert_equals_transformers(policy, batch, tolerance=1e-4):
@@ -74,9 +74,9 @@ def test_dropout_is_off_while_scoring_and_the_model_is_left_alone(kind):
     assert policy.model.config._attn_implementation == "eager"
 
 
-def test_activation_checkpointing_replays_the_tree():
-    policy, calls = tiny_policy(), []
-    policy.model.gradient_checkpointing_enable()
+def test_activation_checkpointing_replays_the_tree(model_folder):
+    calls = []
+    policy = Policy.from_pretrained(model_folder, device="cpu", dtype="float32", gradient_checkpointing=True)
     policy.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     policy(ragged_batch()).log_prob.sum().backward()
     assert len(calls) == 2
@@ -157,3 +157,15 @@ def test_a_long_row_never_holds_its_logits():
     policy(batch).log_prob.sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 8000 * 150_000 * 4
     assert gradient(policy).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "phi3"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_an_adapter_scores_and_learns_as_under_plain_peft(kind, device):
+    model = LoRA(r=4, alpha=6).add_to(tiny_model(kind).to(device)).eval()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    assert_equals_transformers(Policy(model), ragged_batch())
+    exact, rounded = (Policy(model, dtype=dtype)(ragged_batch()).log_prob.sum() for dtype in ("float32", "bfloat16"))
+    assert relative_error(gradient(model, rounded), gradient(model, exact)) < 0.1
