@@ -29,7 +29,14 @@ EXTRAS = {
 }
 TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "ray", "reasoning-gym", "report", "server", "textarena")
 EXTRAS["benchmarks"] = ["trl>=1.21,<1.22", "matplotlib", *EXTRAS["lora"], *EXTRAS["data"]]
-EXTRAS["test"] = ["pytest", "hypothesis", *EXTRAS["benchmarks"], *(item for name in TESTED for item in EXTRAS[name])]
+EXTRAS["test"] = [
+    "pytest",
+    "hypothesis",
+    "jupytext",
+    "nbformat",
+    *EXTRAS["benchmarks"],
+    *(item for name in TESTED for item in EXTRAS[name]),
+]
 EXTRAS["docs"] = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
 EXTRAS["lint"] = ["ruff", "mypy", "import-linter", "types-PyYAML", "types-tqdm", "types-psutil"]
 

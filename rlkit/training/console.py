@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
         figures = f"reward {metrics['reward']:.3f} (95% interval {interval}, {metrics['prompts']} prompts)"
         if "loss" in metrics:
             figures += f", loss {metrics['loss']:.4g}"
-        if "pass@1" in metrics:
+        if math.isclose(metrics.get("pass@1", math.nan), metrics["reward"]):  # The rewards are 0 or 1.
             figures = f"accuracy {metrics['pass@1']:.1%}, {figures}"
     else:
         figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
