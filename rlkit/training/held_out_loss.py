@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.models import micro_batches
+from rlkit.models.micro_batches import micro_batches
 from rlkit.objectives import Objective
 
 
