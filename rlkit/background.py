@@ -6,11 +6,12 @@ All threads are daemons: a call that hangs can be abandoned, and does not keep t
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -21,15 +22,31 @@ _starting = threading.Lock()
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rlkit-async", daemon=True).start()
+
+    def run() -> None:
+        while True:  # asyncio lets any task's SystemExit out of the loop, and all other calls would then hang.
+            with contextlib.suppress(SystemExit):
+                loop.run_forever()
+
+    threading.Thread(target=run, name="rlkit-async", daemon=True).start()
     return loop
+
+
+@contextlib.contextmanager
+def _no_exit() -> Iterator[None]:
+    """Code that a model wrote may call ``exit()``. That fails the call; it must not end the run as a success."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"The call raised {error!r}.") from error
 
 
 def run_async(awaitable: Awaitable[T]) -> Future[T]:
     """Await on the one event loop that all async envs, tools and rewards share."""
 
     async def wait() -> T:
-        return await awaitable
+        with _no_exit():
+            return await awaitable
 
     with _starting:
         loop = _loop()
@@ -74,7 +91,8 @@ class Worker:
             assert future is not None
             if future.set_running_or_notify_cancel():
                 try:
-                    result = call()
+                    with _no_exit():
+                        result = call()
                     future.set_result(run_async(result).result() if inspect.isawaitable(result) else result)
                 except BaseException as error:
                     future.set_exception(error)

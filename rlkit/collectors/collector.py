@@ -105,7 +105,8 @@ class Collector:
             played = self._play(count - len(groups))
             self.tally.add(played)
             self._spent += [group.id for group in played]
-            groups += [group for group in played if group.rows]
+            if not self.tally.unproven:  # Else other tasks must show that what failed can work.
+                groups += [group for group in played if group.rows]
         return groups
 
     def _play(self, count: int) -> list[Group]:

@@ -55,6 +55,7 @@ class Episode:
         self.context_length = context_length or math.inf
         self.transcript: Transcript | None = None
         self.stop_reason = self.failure = self.too_long = ""
+        self.done = False
         self.rewards: list[float] = []
         self.metrics: dict[str, float] = {}
         self._worker = background.Worker()
@@ -67,6 +68,11 @@ class Episode:
         env = None
         try:
             env = yield self._call(self.task.env, patience=0.25)
+            if not (hasattr(env, "reset") and hasattr(env, "step")):
+                raise InputError(
+                    f"An env needs the methods reset and step, which {type(env).__name__} lacks. "
+                    "For --env, a function that makes tasks must take the argument split."
+                )
             # A copy, because siblings play the same task and an env may append to its prompt.
             task = dataclasses.replace(
                 self.task, prompt=copy.deepcopy(self.task.prompt), row=copy.deepcopy(self.task.row)
@@ -114,6 +120,7 @@ class Episode:
             for name, value in step.metrics.items():
                 self.metrics[name] = self.metrics.get(name, 0.0) + value
             if step.done:
+                self.done = True
                 return
             if not step.messages:
                 raise InputError(f"{type(env).__name__}.step returned no messages, and did not say done=True.")
@@ -153,7 +160,7 @@ def score(task: Task, episodes: Sequence[Episode], trainer_state: Any, group: Gr
             "completion_ids": [transcript.sampled_ids() for transcript in transcripts],
             "trainer_state": trainer_state,
         }
-        scores = yield Call(task.rubric.submit(**arguments))
+        scores = yield Call(task.rubric.submit(task.row, **arguments))
         for name in scores.parts:
             error = scores.errors.get(name)
             group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
@@ -165,13 +172,17 @@ def score(task: Task, episodes: Sequence[Episode], trainer_state: Any, group: Gr
 def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int | None) -> list[dict[str, Any]]:
     task = episode.task
     rewards = {"env": sum(episode.rewards)} if episode.rewards and not episode.failure else {}
+    if task.env is not None and task.rubric is None and not (rewards or episode.done or episode.failure):
+        # Left unscored, the episodes that never reach the env's verdict would drop out of the baseline and the mean.
+        rewards = {"env": 0.0}
     total = rewards.get("env", math.nan)
     columns: Mapping[str, Any] = task.row
     if number is not None:
-        total = rewards.get("env", 0.0) + scores.total[number]
+        if scores.errors or not all(map(math.isnan, scores.total)):  # Else no reward applies but the env's.
+            total = rewards.get("env", 0.0) + scores.total[number]
         rewards |= {name: values[number] for name, values in scores.parts.items()}
         columns = {**columns, **{name: values[number] for name, values in scores.extra.items() if number < len(values)}}
-        if not math.isnan(total):
+        if not math.isnan(scores.total[number]):
             transcript.add_reward(scores.total[number])
     shared = {
         **{f"task_{name}" if name in RESERVED else name: value for name, value in columns.items()},

@@ -13,13 +13,21 @@ logger = logging.getLogger(__name__)
 
 _MOST_SKIPPED = 1000
 _MOST_FAILED_ROUNDS = 5
+_MOST_GROUPS_IN_DOUBT = 5
 
 
 class Tally:
-    """``counts`` holds the metrics of the latest batch."""
+    """What the rounds so far have shown.
+
+    Attributes:
+        counts: The metrics of the latest batch.
+        unproven: The latest traceback of each env or reward that has failed, and has never worked.
+    """
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        self.unproven: dict[str, str] = {}
+        self._groups_in_doubt = 0
         self._worked: set[str] = set()
         self._reported: set[str] = set()
         self._failed_rounds: Counter[str] = Counter()
@@ -44,15 +52,29 @@ class Tally:
             self.counts[f"{name}/failures"] += len(failures)
             if len(failures) < len(outcomes):
                 self._worked.add(name)
+                self.unproven.pop(name, None)
+            elif name not in self._worked:
+                self.unproven[name] = failures[-1]
             self._failed_rounds[name] = self._failed_rounds[name] + 1 if len(failures) == len(outcomes) else 0
-            if self._failed_rounds[name] >= (_MOST_FAILED_ROUNDS if name in self._worked else 1):
-                raise RunError(f"Every call of {name} fails:\n{failures[-1]}")
-            if failures:
-                self._report(
-                    f"{name}/failures", f"A call of {name} failed; its episodes are not scored:\n{failures[0]}"
-                )
+            if self._failed_rounds[name] >= _MOST_FAILED_ROUNDS:
+                raise _always_fails(name, failures[-1])
+        self._groups_in_doubt = self._groups_in_doubt + len(groups) if self.unproven else 0
+        if self._groups_in_doubt >= _MOST_GROUPS_IN_DOUBT:
+            self.require_proven()
+        for name, outcomes in calls.items():
+            if failure := next(filter(None, outcomes), ""):
+                self._report(f"{name}/failures", f"A call of {name} failed; its episodes are not scored:\n{failure}")
+
+    def require_proven(self) -> None:
+        """Stop if an env or a reward has only ever failed."""
+        if self.unproven:
+            raise _always_fails(*next(iter(self.unproven.items())))
 
     def _report(self, metric: str, text: str) -> None:
         if metric not in self._reported:
             self._reported.add(metric)
             logger.warning("%s\nFrom here on, these are only counted, in %s.", text.rstrip(), metric)
+
+
+def _always_fails(name: str, failure: str) -> RunError:
+    return RunError(f"Every call of {name} fails:\n{failure}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,13 +45,22 @@ class Mixture:
         self.weights = {name: weight / sum(weights) for name, weight in zip(sources, weights, strict=True)}
         self.draws = 0
 
+    def __iter__(self) -> Iterator[Task]:
+        """Each task of each source once, whatever the weights. Sources take turns, so that any start has them all."""
+        passes = []
+        for name, source in self.sources.items():
+            if not isinstance(source, Iterable):
+                raise InputError(f'The source "{name}" cannot be evaluated on. Give it an __iter__ over its tasks.')
+            passes.append(zip(itertools.repeat(name), source))
+        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*passes)))
+        return (_named(task, name, id=number) for number, (name, task) in enumerate(in_turn))
+
     def draw(self) -> Task:
         seed = draw_seed(self.seed, self.draws)
         # The second word keeps the pick apart from what an env draws from the same seed.
         pick = np.random.default_rng([seed, 1]).choice(len(self.weights), p=list(self.weights.values()))
         name = list(self.sources)[pick]
-        task = self.sources[name].draw()
-        task = dataclasses.replace(task, id=self.draws, seed=seed, name=f"{name}/{task.name}" if task.name else name)
+        task = _named(self.sources[name].draw(), name, id=self.draws, seed=seed)
         self.draws += 1
         return task
 
@@ -66,3 +76,7 @@ class Mixture:
         for name, source in self.sources.items():
             source.load_state_dict(saved[name])
         self.draws = state["draws"]
+
+
+def _named(task: Task, name: str, **changes: Any) -> Task:
+    return dataclasses.replace(task, name=f"{name}/{task.name}" if task.name else name, **changes)

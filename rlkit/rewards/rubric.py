@@ -12,7 +12,7 @@ import signal
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -108,8 +108,10 @@ class Rubric:
                         "Rename the argument or the column."
                     )
 
-    def submit(self, *, completions: Sequence[Any], **arguments: Any) -> Future[Scores]:
-        """Score one group. ``arguments`` are the other keyword arguments of the functions."""
+    def submit(
+        self, columns: Collection[str] = (), /, *, completions: Sequence[Any], **arguments: Any
+    ) -> Future[Scores]:
+        """Score one group. ``arguments`` are the functions' other keywords; ``columns`` names those from the data."""
         scores = Scores()
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
@@ -125,7 +127,7 @@ class Rubric:
         results: dict[str, Any] = {}
         running: dict[str, Future[Any]] = {}
         for name, function in self.functions.items():
-            given = _select(function, arguments)
+            given = _select(function, arguments, columns)
             if background.is_async(function) or _is_threadsafe(function):
                 running[name] = background.submit(function, **given)
             elif not _can_interrupt():
@@ -191,7 +193,7 @@ def _is_threadsafe(function: RewardFunction) -> bool:
     return inherited or getattr(function, "threadsafe", False)
 
 
-def _select(function: RewardFunction, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _select(function: RewardFunction, arguments: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
     """The arguments that ``function`` takes. Lists are copies, so that a reward cannot edit the batch."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -202,7 +204,7 @@ def _select(function: RewardFunction, arguments: Mapping[str, Any]) -> dict[str,
         if isinstance(value, list)
         else value
         for name, value in arguments.items()
-        if name in parameters or (takes_all and name not in ON_REQUEST)
+        if name in parameters or (takes_all and (name in columns or name not in ON_REQUEST))
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -25,19 +26,23 @@ Evaluate = Callable[[], tuple[dict[str, float], TensorDict | None]]
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _EPISODES_AT_ONCE = 1024
+_MOST_STREAMED = 100_000
 
 
 class Evaluator:
     """Plays each task once, with the same random streams every time. It changes no training result.
 
     Args:
-        tasks: A finite source: ``Tasks``, or a list of ``Task``.
+        tasks: ``Tasks``, a ``Mixture`` or a list of ``Task``. One without a length may have up to 100,000.
         engine: Usually ``collector.engine``, which is safe to use between steps in every mode.
         settings: As for ``Collector``. ``num_generations`` is 1 by default.
     """
 
     def __init__(self, tasks: Iterable[Task], engine: Engine, **settings: Any) -> None:
-        self.tasks = list(tasks)
+        most = max(operator.length_hint(tasks), _MOST_STREAMED)
+        self.tasks = list(itertools.islice(tasks, most + 1))
+        if len(self.tasks) > most:
+            raise InputError(f"There are over {most:,} tasks to evaluate, perhaps without end. Pass --eval_prompts.")
         self.player = Player(engine, make_rollout(**{"num_generations": 1} | settings))
 
     def __call__(self) -> tuple[dict[str, float], TensorDict]:
@@ -56,6 +61,7 @@ class Evaluator:
             set_random_state(before)
         self.player.engine.rest()
         tally.add(groups)
+        tally.require_proven()
         if not (rows := [row for group in groups for row in group.rows]):
             raise InputError("There is nothing to evaluate: no task is left after those whose prompts are too long.")
         batch = from_rows(rows)

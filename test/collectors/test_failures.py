@@ -1,0 +1,118 @@
+"""What is scored, and what stops a run, when envs and rewards fail or say nothing."""
+
+import asyncio
+import itertools
+import math
+import sys
+
+import pytest
+from scripted import ScriptedEngine
+from tiny import tiny_policy
+
+from rlkit import Collector, Evaluator, InputError, RunError, Step, Tasks
+from rlkit.data import column
+from rlkit.envs import Mixture
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return ScriptedEngine(tiny_policy(), lambda _: "ok")
+
+
+def collect(engine, tasks, **settings):
+    return next(Collector(tasks, engine, 1, num_generations=2, **settings))
+
+
+def one(completions):
+    return [1.0] * len(completions)
+
+
+def broken(completions):
+    raise OSError("no judge")
+
+
+class Won:
+    def reset(self, task):
+        return "go"
+
+    def step(self, message):
+        return Step(reward=1.0, done=True)
+
+
+@pytest.mark.parametrize("name", ["messages", "stop_reason", "self", "columns"])
+def test_a_column_reaches_a_reward_whatever_its_name(engine, name):
+    def reward(completions, **kwargs):
+        assert kwargs.keys() & {"messages", "stop_reason"} <= {name}
+        return kwargs[name]
+
+    assert column(collect(engine, Tasks([{"prompt": "a", name: 7}], reward)), "reward") == [7, 7]
+
+
+def test_a_reward_that_fails_on_the_first_prompt_alone_does_not_stop_the_run(engine):
+    def picky(prompts):
+        return [1 / len(prompt[1:]) for prompt in prompts]
+
+    collector = Collector(Tasks(["a", "bb"], picky, shuffle=False), engine, 1, num_generations=2)
+    assert column(next(collector), "prompt") == ["bb", "bb"]
+    assert collector.metrics["rewards/picky/failures"] == 1
+
+
+@pytest.mark.parametrize("weight", [1e-9, 1, 5])
+def test_no_batch_comes_after_a_reward_has_only_ever_failed(engine, weight):
+    tasks = Mixture({"bad": Tasks(["a"], broken), "good": Tasks(["b"], one)}, [1, weight])
+    with pytest.raises(RunError, match="no judge"):
+        for batch in itertools.islice(Collector(tasks, engine, 1, num_generations=1), 100):
+            assert not tasks.sources["bad"].draws, batch
+
+
+def test_an_evaluation_whose_only_call_fails_stops(engine):
+    with pytest.raises(RunError, match="no judge"):
+        Evaluator(Tasks(["a"], broken), engine)()
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_completion_length": 4}])
+def test_an_episode_that_never_reaches_the_envs_verdict_scores_zero(engine, limit):
+    numbers = itertools.count()
+
+    class Sparse(Won):
+        def step(self, message):
+            return super().step(message) if next(numbers) == 0 else Step("again")
+
+    assert sorted(column(collect(engine, Tasks([{}], env=Sparse), **limit), "reward")) == [0, 1]
+
+
+def test_an_env_that_ends_without_a_reward_has_not_scored(engine):
+    class Silent(Won):
+        def step(self, message):
+            return Step(done=True)
+
+    assert all(map(math.isnan, column(collect(engine, Tasks([{}], env=Silent)), "reward")))
+
+
+def test_the_envs_reward_stands_where_no_other_applies(engine):
+    batch = collect(engine, Tasks([{}], lambda completions: [None, None], env=Won))
+    assert column(batch, "reward") == batch["tokens", "reward"].sum(1).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("where", ["plain", "async", "task"])
+def test_an_env_that_calls_exit_ends_only_its_episode(engine, where):
+    numbers = itertools.count()
+
+    def step(self, message):
+        return sys.exit(0) if next(numbers) == 0 else Won.step(self, message)
+
+    async def awaited(self, message):
+        return step(self, message)
+
+    async def in_a_task(self, message):
+        return await asyncio.create_task(awaited(self, message))
+
+    env = type("Exits", (Won,), {"step": {"plain": step, "async": awaited, "task": in_a_task}[where]})
+    batch = collect(engine, Tasks([{}], env=env), env_timeout=5)
+    assert sorted(column(batch, "stop_reason")) == ["error", "stop"]
+
+
+@pytest.mark.slow
+def test_an_endless_stream_is_refused_for_evaluation(engine):
+    with pytest.raises(InputError, match="--eval_prompts"):
+        Evaluator(Tasks(lambda: itertools.repeat("a"), one), engine)
