@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 import rlkit
@@ -23,10 +22,14 @@ class Config(ModelConfig, RolloutConfig, EngineConfig):
         self.at_least(1, "eval_prompts")
         self.only_with(False, "a recipe; here, use --data and --split", "eval_data", "eval_split")
 
+    @property
+    def evaluates(self) -> bool:
+        return True
+
 
 def main(config: Config) -> None:
     tasks, held_out = config.build_tasks()
-    chosen = itertools.islice(held_out or tasks, config.eval_prompts)
+    chosen = config.first_prompts(held_out or tasks, config.eval_prompts)
     with (
         rlkit.Run(config.output_dir, recipe=config.recipe, config=config.as_yaml()) as run,
         config.build_engine(config.build_policy()) as engine,

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from dataclasses import dataclass, field
 
 import rlkit
@@ -80,4 +79,4 @@ class CollectorConfig(RolloutConfig, EngineConfig):
             name: getattr(self, f"eval_{name}") for name in ("num_generations", "temperature", "max_completion_length")
         }
         settings = self.rollout_settings() | {name: value for name, value in own.items() if value is not None}
-        return rlkit.Evaluator(itertools.islice(tasks, self.eval_prompts), collector.engine, **settings)
+        return rlkit.Evaluator(self.first_prompts(tasks, self.eval_prompts), collector.engine, **settings)

@@ -2,7 +2,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import rlkit
@@ -11,6 +13,9 @@ from rlkit.cli.plugins import resolve
 from rlkit.errors import InputError
 
 DEFAULT_ENV = "arithmetic"
+_HELD_OUT_SEED = 2**63
+"""Beyond any --seed."""
+_WHAT_ENV_IS = "Name an env class, or a function of split and seed that returns Tasks or a Mixture."
 
 
 @dataclass(kw_only=True)
@@ -58,15 +63,31 @@ class TaskConfig(BaseConfig):
     def on_default_task(self) -> bool:
         return not self.data and self.env in (None, DEFAULT_ENV)
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether an evaluation is asked for, by any flag that is about one."""
+        return any(getattr(self, f.name) != f.default for f in fields(self) if f.name.startswith("eval_"))
+
     def build_tasks(self) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
         """The tasks to train on, and any that are held out."""
         make = resolve(self.env or DEFAULT_ENV, rlkit.envs.BUILT_IN, "--env") if self.env or not self.data else None
-        if make is not None and "split" in inspect.signature(make).parameters:
+        if make is not None and not callable(make):
+            raise InputError(f"--env {self.env} is neither a class nor a function. {_WHAT_ENV_IS}")
+        if make is not None and not hasattr(make, "reset") and "split" in inspect.signature(make).parameters:
             return self._ready_made(make)
         env = make and functools.partial(make, **self._options(make))
         train = self._read(self.data or [{}], self.split, env)
         held_out = self.eval_data or (self.eval_split and self.data)
+        if self.evaluates and not (self.data or held_out):  # The env deals its problems by seeds: hold some out.
+            count = getattr(self, "eval_prompts", None) or rlkit.envs.splits.TEST_SIZE
+            test = self._read([{}] * count, None, env)
+            test.seed = _HELD_OUT_SEED
+            return train, test
         return train, self._read(held_out, self.eval_split, env) if held_out else None
+
+    @staticmethod
+    def first_prompts(tasks: Iterable[rlkit.envs.Task], count: int | None) -> Iterable[rlkit.envs.Task]:
+        return tasks if count is None else list(itertools.islice(tasks, count))
 
     def _read(self, source: Any, split: str | None, env: Any) -> rlkit.Tasks:
         return rlkit.Tasks(
@@ -91,7 +112,10 @@ class TaskConfig(BaseConfig):
         files = {"data": self.data, "test_data": self.eval_data or self.data} if self.data or self.eval_data else {}
 
         def build(split: str) -> rlkit.Tasks:
-            tasks = make(**self._options(make, split=split, seed=self.seed, **files))
+            seed = {"seed": self.seed} if _takes(make, "seed") else {}
+            tasks = make(**self._options(make, split=split, **seed, **files))
+            if not hasattr(tasks, "draw"):
+                raise InputError(f"--env {self.env} returned {tasks!r:.80}. {_WHAT_ENV_IS}")
             if not (self.reward or self.tools or self.system_prompt is not None):
                 return tasks
             if not isinstance(tasks, rlkit.Tasks):
@@ -124,3 +148,7 @@ class TaskConfig(BaseConfig):
         if env is not None:
             raise InputError(f"--tools does not apply to --env {self.env}, which plays its own turns.")
         return functools.partial(rlkit.ToolEnv, [resolve(name, rlkit.envs.TOOLS, "--tools") for name in self.tools])
+
+
+def _takes(function: Any, name: str) -> bool:
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
