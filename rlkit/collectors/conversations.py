@@ -11,7 +11,7 @@ from typing import Any
 from rlkit.collectors.chat import Tools, as_messages
 from rlkit.envs import Message, Prompt, Task, Tasks
 from rlkit.envs.files import Source
-from rlkit.envs.tasks import _fault
+from rlkit.envs.tasks import prompt_fault
 from rlkit.errors import InputError
 
 
@@ -129,7 +129,7 @@ def _checked(row: dict[str, Any], name: str) -> Any:
     value = row[name]
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    if fault := _fault(value):
+    if fault := prompt_fault(value):
         raise InputError(f'"{name}" {fault}. Mend or remove the row.')
     return value if isinstance(value, str) else [_message(message, name) for message in as_messages(value)]
 

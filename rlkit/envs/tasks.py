@@ -156,7 +156,7 @@ class Tasks:
             self.rubric.check(others)
 
     def _check_prompt(self, prompt: Any, index: int) -> None:
-        if (fault := _fault(prompt)) and (self.env is None or prompt not in (None, "")):
+        if (fault := prompt_fault(prompt)) and (self.env is None or prompt not in (None, "")):
             raise InputError(f'{self.rows.origin(index)}: "{self.prompt_column}" {fault}. Mend or remove the row.')
 
 
@@ -183,7 +183,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(f"{name!s:.60}" for name in names[:30]) or "none"
 
 
-def _fault(prompt: Any) -> str | None:
+def prompt_fault(prompt: Any) -> str | None:
     """What is wrong with a prompt, if anything."""
     if isinstance(prompt, str):
         if not prompt.isascii() and _SURROGATE.search(prompt):
@@ -200,6 +200,6 @@ def _fault(prompt: Any) -> str | None:
         content = message.get("content")
         if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
             return f'has a message without text as its "content": {message!r:.80}'
-        if isinstance(content, str) and content.strip() and (fault := _fault(content)):
+        if isinstance(content, str) and content.strip() and (fault := prompt_fault(content)):
             return fault
     return None

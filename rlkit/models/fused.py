@@ -41,7 +41,10 @@ def fuse(module: Any, dtype: torch.dtype) -> None:
         module.forward = lambda x: _RMSNorm.apply(x, weights["weight"], epsilon, dtype)
     elif is_swiglu(module):
         gate, up, down = (children[name] for name in ("gate_proj", "up_proj", "down_proj"))
-        module.forward = lambda x: down(_SwiGLU.apply(gate(x), up(x)))
+        if type(down) is nn.Linear and down.bias is None and not (down._forward_hooks or down._forward_pre_hooks):
+            module.forward = lambda x: _SwiGLU.apply(gate(x), up(x), down.weight)
+        else:
+            module.forward = lambda x: down(_SwiGLU.apply(gate(x), up(x), None))
     elif adapter := _sole_adapter(module):
         parts = module.base_layer, module.lora_A[adapter], module.lora_B[adapter]._parameters, module.scaling[adapter]
         module.forward = lambda x: _adapted(x, *parts)
@@ -75,17 +78,20 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return kernels.linear(x, weight, bias)
+        return kernels.linear(x, weight, bias).detach()  # As a view, the model could not change it in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
         return (
             kernels.linear(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            kernels.linear(rows.T, x.reshape(-1, x.shape[-1]).T) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            _d_weight(grad, x) if ctx.needs_input_grad[1] else None,
+            grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+def _d_weight(grad: Tensor, x: Tensor) -> Tensor:
+    return kernels.linear(grad.reshape(-1, grad.shape[-1]).T, x.reshape(-1, x.shape[-1]).T)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -119,16 +125,19 @@ def _d_normalise(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained
 
 
 class _SwiGLU(torch.autograd.Function):
-    """Does not keep the activation's output for the backward pass."""
+    """Keeps only its inputs for the backward pass. Given the next layer's weight, it applies that too."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return _gated(gate, up)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
+        weight = None if weight is None else weight.to(gate.dtype)
+        ctx.save_for_backward(gate, up, weight)
+        return _gated(gate, up) if weight is None else kernels.linear(_gated(gate, up), weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return _d_gated(grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        d_weight = _d_weight(grad, _gated(gate, up)) if ctx.needs_input_grad[2] else None
+        return *_d_gated(grad if weight is None else kernels.linear(grad, weight.T), gate, up), d_weight
 
 
 @kernels.fused_on_gpu

@@ -49,7 +49,8 @@ def total_memory(device: torch.device) -> int:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors' memory. By default it unmaps them, and each new one faults its pages in."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        largest_fast_bin, trim_threshold, mmap_threshold = 1, -1, -3
         mallopt = ctypes.CDLL(None).mallopt
+        mallopt(largest_fast_bin, 0)  # Small freed chunks in fast bins keep large ones from joining.
         mallopt(mmap_threshold, 2**30)
         mallopt(trim_threshold, 2**31 - 1)

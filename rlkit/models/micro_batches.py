@@ -25,7 +25,8 @@ def default_token_budget(backbone: Backbone, batch: TensorDict) -> int:
     layers = config.num_hidden_layers
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
     per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers
-    wanted = max(1024 if body.device.type == "cpu" else 32768, int(2.5 * batch["length"].max()))
+    enough = 2048 // backbone.dtype.itemsize if body.device.type == "cpu" else 32768
+    wanted = max(enough, int(2.5 * batch["length"].max()))
     # A trained weight has a gradient and two moments. The rest of the memory is for an engine and the logits.
     held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in body.parameters())
     memory = total_memory(body.device)
