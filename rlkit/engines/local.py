@@ -55,6 +55,11 @@ class LocalEngine(Engine):
             self.version = None
 
     def _add(self, request: Request) -> None:
+        if (token := max(request.prompt)) >= (size := self.policy.backbone.vocabulary):
+            raise InputError(
+                f"A prompt has token id {token}, but the model only {size} tokens. Use the model's own tokenizer "
+                "or, after adding tokens to it, call resize_token_embeddings."
+            )
         self.decoder.check(request)
         self._waiting[request] = None
 

@@ -15,7 +15,7 @@ from rlkit.models import Policy, kernels
 from rlkit.models.attention import IMPLEMENTATION
 from rlkit.models.fused import fuse_for_decoding, is_like
 from rlkit.models.lora import without_adapter_layers
-from rlkit.models.twin import twin
+from rlkit.models.twin import twin, without_checkpointing
 
 
 class Snapshot:
@@ -30,7 +30,7 @@ class Snapshot:
     def __init__(self, policy: Policy, fast: bool) -> None:
         self.fast, self.dtype, self.device = fast, policy.dtype, policy.device
         settings = {"_attn_implementation_internal": IMPLEMENTATION} if fast else {}
-        self.model = twin(without_adapter_layers(policy.causal_lm), **settings)
+        self.model = twin(without_adapter_layers(policy.causal_lm), without_checkpointing, **settings)
         self.model.generation_config = GenerationConfig()
         self.head = policy.head and dataclasses.replace(policy.head, linear=self.model.get_output_embeddings())
         names = {id(weight): name for name, weight in self.model.named_parameters()}

@@ -58,6 +58,7 @@ class Backbone:
         fast: Whether rows are laid out as a prefix tree.
         rope_limit: For dynamic and long RoPE, the length past which a row's tokens depend on its length.
         context_length: The longest row that can be sampled, if there is a limit.
+        vocabulary: How many tokens the model can read.
     """
 
     def __init__(self, body: Any, dtype: torch.dtype, plain: str | None = None) -> None:
@@ -69,16 +70,16 @@ class Backbone:
         config = body.config.get_text_config()
         self.rope_limit = _rope_limit(config)
         self.context_length: int | None = self.rope_limit or getattr(config, "max_position_embeddings", None)
-        self._vocabulary = body.get_input_embeddings().weight.shape[0]
+        self.vocabulary = body.get_input_embeddings().weight.shape[0]
         if body.device.type == "cpu":
             keep_freed_memory()
 
     def read(self, batch: TensorDict, *, to_end: bool = False, **options: Any) -> States:
         """Compute what predicts the sampled tokens or, with ``to_end``, every token. ``options`` go to the model."""
         ids, lengths = batch["tokens", "id"].cpu().numpy(), batch["length"].cpu().numpy()
-        if ids.max() >= self._vocabulary:
+        if ids.max() >= self.vocabulary:
             raise InputError(
-                f"The batch has token id {ids.max()}, but the model only {self._vocabulary} tokens. "
+                f"The batch has token id {ids.max()}, but the model only {self.vocabulary} tokens. "
                 "It was made with another tokenizer."
             )
         alone = self.rope_limit is not None and lengths.max() > self.rope_limit

@@ -8,13 +8,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkit.errors import InputError
 from rlkit.models import sharding
 from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.policy import Policy
-from rlkit.models.twin import twin
+from rlkit.models.twin import twin, without_checkpointing
 
 
 class Reference:
@@ -33,12 +32,9 @@ class Reference:
         if sharding.is_sharded(policy.backbone):
             return
         copies = {id(weight): self._weights[name] for name, weight in trained.items()}
-        model = twin(policy.causal_lm)
+        model = twin(policy.causal_lm, without_checkpointing)
         for module in model.modules():
             module._parameters = {name: copies.get(id(weight), weight) for name, weight in module._parameters.items()}
-            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
-                module.gradient_checkpointing = False
-                del module.forward  # The checkpointed one is bound to this twin, and scoring makes another.
         self._policy = Policy(model, dtype=policy.dtype)
 
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:

@@ -27,6 +27,15 @@ def twin(model: nn.Module, adapt: Callable[[Any], None] | None = None, /, **sett
     """
     configs: dict[int, PreTrainedConfig] = {}
 
+    def configure(config: PreTrainedConfig) -> PreTrainedConfig:
+        if id(config) not in configs:
+            new = configs[id(config)] = copy.copy(config)
+            for name in config.sub_configs:  # A multimodal wrapper builds its masks by its text model's config.
+                if isinstance(inner := vars(config).get(name), PreTrainedConfig):
+                    vars(new)[name] = configure(inner)
+            vars(new).update(settings)
+        return configs[id(config)]
+
     def build(module: nn.Module) -> nn.Module:
         new: Any = object.__new__(type(module))
         state = vars(new)
@@ -35,15 +44,20 @@ def twin(model: nn.Module, adapt: Callable[[Any], None] | None = None, /, **sett
         # A forward pass may add to these two: dynamic RoPE, and transformers' recording of outputs.
         state["_buffers"], state["_forward_hooks"] = module._buffers.copy(), module._forward_hooks.copy()
         if isinstance(config := state.get("config"), PreTrainedConfig):
-            if id(config) not in configs:
-                configs[id(config)] = copy.copy(config)
-                vars(configs[id(config)]).update(settings)
-            state["config"] = configs[id(config)]
+            state["config"] = configure(config)
+        if getattr(state.get("forward"), "func", None) is checkpoint:
+            del state["forward"]  # A twin of a twin must not run the first one's layers.
         if adapt is not None:
             adapt(new)
-        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
+        if isinstance(new, GradientCheckpointingLayer) and new.gradient_checkpointing:
             # transformers checkpoints only in training mode, which would also switch dropout on.
             state["forward"] = functools.partial(checkpoint, new.forward, use_reentrant=False)
         return new
 
     return build(model)
+
+
+def without_checkpointing(module: Any) -> None:
+    """An ``adapt`` for a twin that has no backward pass."""
+    if isinstance(module, GradientCheckpointingLayer):
+        module.gradient_checkpointing = False
