@@ -122,6 +122,8 @@ class Episode:
             if step.done:
                 self.done = True
                 return
+            if isinstance(step.messages, Mapping):
+                raise InputError(f"{type(env).__name__}.step returned a bare message. Put it in a list.")
             if not step.messages:
                 raise InputError(f"{type(env).__name__}.step returned no messages, and did not say done=True.")
             transcript.add_messages(step.messages)

@@ -116,3 +116,12 @@ def test_an_env_that_calls_exit_ends_only_its_episode(engine, where):
 def test_an_endless_stream_is_refused_for_evaluation(engine):
     with pytest.raises(InputError, match="--eval_prompts"):
         Evaluator(Tasks(lambda: itertools.repeat("a"), one), engine)
+
+
+def test_a_message_outside_a_list_is_explained(engine):
+    class Bare(Won):
+        def step(self, message):
+            return Step({"role": "user", "content": "again"})
+
+    with pytest.raises(InputError, match="in a list"):
+        collect(engine, Tasks([{}], env=Bare))
