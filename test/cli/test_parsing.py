@@ -123,7 +123,7 @@ def test_a_wrong_file_is_refused_with_its_place(content, words):
 )
 def test_a_wrong_flag_ends_with_its_cause_and_no_traceback(argv, words, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["grpo", *argv.split()])
+        main(["grpo", "--model", "./nowhere", *argv.split()])  # A flag that slips through starts no real run.
     said = capsys.readouterr().err
     assert words in said
     assert "Traceback" not in said

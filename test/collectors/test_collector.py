@@ -142,6 +142,19 @@ def test_reasoning_that_the_template_opened_is_still_reasoning_to_a_reward():
     assert column(next(collector(policy=policy, reply=lambda _: "maybe 4")), "completion")[0] == "<think> maybe 4"
 
 
+def test_reasoning_tags_reach_a_reward_even_where_they_are_special_tokens():
+    seen, tokenizer = [], tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    assert tokenizer.decode(tokenizer.encode("<think>3</think>4"), skip_special_tokens=True) == "34"
+
+    def reward(completions):
+        seen.extend(completions)
+        return [0] * len(completions)
+
+    next(collector(rewards=[reward], policy=Policy(tiny_model(), tokenizer), reply=lambda _: "<think>3</think>4"))
+    assert seen == ["<think>3</think>4"] * 6
+
+
 def test_a_reward_that_always_fails_stops_the_run_with_its_traceback():
     def broken(completions):
         return [{}["oops"]]

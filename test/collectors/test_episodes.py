@@ -73,6 +73,33 @@ def test_the_real_engine_agrees_with_the_learner_over_turns_of_any_bytes(templat
     torch.testing.assert_close(policy.log_probs(batch), batch["tokens", "engine_log_prob"], atol=2e-4, rtol=0)
 
 
+def test_earlier_turns_keep_their_sampled_ids_where_their_text_has_another_spelling():
+    policy = tiny_policy()
+    spelt_out = policy.tokenizer.convert_tokens_to_ids(["a", "b", "<|im_end|>"])
+    assert policy.tokenizer.encode("ab<|im_end|>") != spelt_out
+    batch = collect(Counting, ScriptedEngine(policy, lambda _: spelt_out))
+    assert batch["tokens", "id"][batch["tokens", "sampled"]].tolist() == spelt_out * 6
+    torch.testing.assert_close(policy.log_probs(batch), batch["tokens", "engine_log_prob"], atol=2e-4, rtol=0)
+
+
+def test_no_two_turns_share_a_random_stream():
+    engine = ScriptedEngine(tiny_policy(), lambda _: "ok")
+    collect(Counting, engine)
+    assert len({request.seed for request, _ in engine.answered}) == 2 * 3
+
+
+def test_an_episode_that_ends_on_the_envs_words_is_scored_on_its_own_tokens():
+    seen = []
+
+    def final(completion_ids):
+        seen.extend(completion_ids)
+        return [10] * len(completion_ids)
+
+    batch = collect(Counting, rewards=[final], max_turns=2)
+    assert seen == [tiny_tokenizer().encode("ok<|im_end|>" * 2)] * 2
+    assert batch["tokens", "reward"][0, batch["tokens", "sampled"][0]].tolist() == [0, 0, 1, 0, 0, 12]
+
+
 def test_rewards_land_on_each_turns_last_token_and_add_up():
     def final(completions, messages):
         return [10 * len(turns) for turns in messages]

@@ -145,6 +145,13 @@ def test_samples_follow_the_full_softmax_whatever_the_generation_config_says(kin
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_the_generation_configs_penalties_change_no_log_prob(kind):
+    policy = tiny_policy(kind)
+    policy.model.generation_config.update(repetition_penalty=50.0, no_repeat_ngram_size=1)
+    assert worst_gap(LocalEngine(policy), requests()) < 2e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_every_end_token_stops_a_row_and_is_kept(kind):
     policy = tiny_policy(kind)
     policy.model.generation_config.eos_token_id = list(range(20, 30))
@@ -156,6 +163,16 @@ def test_every_end_token_stops_a_row_and_is_kept(kind):
         assert generation.stop_reason == ("stop" if generation.ids[-1] in ends else "length")
         assert generation.stop_reason == "stop" or len(generation.ids) == 30
     assert {g.ids[-1] // 10 for g in generations if g.stop_reason == "stop"} >= {2, 3}
+
+
+@pytest.mark.parametrize("source", ["tokenizer", "config", "generation_config"])
+def test_an_end_token_that_only_one_source_names_stops_a_row(source):
+    policy = tiny_policy()
+    (free,) = LocalEngine(policy).generate([Request([4, 5], 8, 0, Sampling(ignore_eos=True))])
+    assert not {0, free.ids[3]} & set(free.ids[:3]) and free.ids[3] != 0
+    (policy.tokenizer if source == "tokenizer" else getattr(policy.model, source)).eos_token_id = free.ids[3]
+    (stopped,) = LocalEngine(policy).generate([Request([4, 5], 8, 0)])
+    assert (stopped.ids, stopped.stop_reason) == (free.ids[:4], "stop")
 
 
 def test_a_stop_string_may_span_tokens(device):

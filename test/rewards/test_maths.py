@@ -8,6 +8,7 @@ from fractions import Fraction
 import psutil
 import pytest
 
+from rlkit import background
 from rlkit.rewards import completion_text, math_answer
 
 RIGHT = [
@@ -181,9 +182,9 @@ def test_threads_and_async_code_get_their_own_verdicts():
 
 
 def test_an_endless_computation_scores_zero_and_grading_goes_on():
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(math_answer, [r"\boxed{9^{9^{9^9}}}", r"\sqrt{49}"], [7, 7])
-        assert call.result(timeout=60) == [0.0, 1.0]
+    # On a daemon thread: leaving a pool would wait for a call that never ends.
+    call = background.submit(math_answer, [r"\boxed{9^{9^{9^9}}}", r"\sqrt{49}"], [7, 7])
+    assert call.result(timeout=40) == [0.0, 1.0]
 
 
 @pytest.mark.slow

@@ -88,6 +88,20 @@ def test_a_non_finite_step_is_skipped_and_three_in_a_row_stop_the_run(batch, val
     assert torch.equal(weights(learner.objective), before)
 
 
+@pytest.mark.parametrize("broken", ["loss", "grad_norm"])
+def test_a_step_is_skipped_when_only_its_loss_or_only_its_gradient_is_not_finite(batch, broken):
+    objective = GRPOLoss(tiny_policy())
+    if broken == "loss":
+        objective.register_forward_hook(lambda _, __, output: output.set("loss_other", torch.tensor(math.inf)))
+    else:
+        next(objective.parameters()).register_hook(lambda grad: grad * math.nan)
+    before = weights(objective)
+    metrics = Learner(objective, 1e-2).step(batch)
+    assert [name for name in ("loss", "grad_norm") if not math.isfinite(metrics[name])] == [broken]
+    assert metrics["skipped_updates"] == 1
+    assert torch.equal(weights(objective), before)
+
+
 @pytest.mark.parametrize(
     ("kind", "factors"),
     [("constant", [0.5, 1, 1, 1, 1]), ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]), ("cosine", [0.5, 1, 1, 0.75, 0.25])],

@@ -31,6 +31,12 @@ def test_cut_off_episodes_are_penalised_or_masked():
     assert MaskTruncated()(batch().set("masked", torch.tensor([True, False, False])))["masked"].tolist() == [1, 1, 0]
 
 
+def test_a_masked_episode_still_counts_in_its_groups_baseline():
+    rows = [row("-s", reward=r, stop_reason=reason) for r, reason in ((3, "stop"), (3, "stop"), (0, "length"))]
+    batch = GroupAdvantage("none")(MaskTruncated()(from_rows(rows)))
+    assert on_sampled(batch, "advantage")[:2] == [1, 1]
+
+
 @pytest.mark.parametrize(
     "own", [{"engine_log_prob": [-1, -2]}, {"old_log_prob": [-1, -2], "engine_log_prob": [-9, -9]}]
 )
