@@ -105,7 +105,8 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_d_normalise(grad, *ctx.saved_tensors, ctx.needs_input_grad[1]), None, None
+        x, weight, scale = ctx.saved_tensors
+        return *_d_normalise(grad, x, weight, scale, ctx.needs_input_grad[1]), None, None
 
 
 @kernels.fused_on_gpu

@@ -37,10 +37,8 @@ def batch_metrics(batch: TensorDict) -> dict[str, float]:
 
 
 def _lengths(lengths: Tensor, name: str) -> dict[str, float]:
-    reductions = {"mean": lengths.mean, "min": lengths.min, "max": lengths.max}
-    return {
-        f"completions/{kind}_{name}": float(reduce()) if len(lengths) else 0.0 for kind, reduce in reductions.items()
-    }
+    values = (lengths.mean(), lengths.min(), lengths.max()) if len(lengths) else (torch.zeros(()),) * 3
+    return {f"completions/{kind}_{name}": float(x) for kind, x in zip(("mean", "min", "max"), values, strict=True)}
 
 
 def _mean(values: Tensor) -> float:
