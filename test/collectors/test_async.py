@@ -263,7 +263,7 @@ def test_a_hung_engine_stops_the_run_and_does_not_hang_it():
 
     class Hung(rlkit.LocalEngine):
         def _step(self):
-            release.wait(20)
+            assert release.wait(10)
             return []
 
     with make(engine=Hung, timeout=0.2) as collector:
