@@ -33,7 +33,7 @@ class Chat:
             raise InputError("Collecting needs a tokenizer. Pass one to Policy.")
         self.tokenizer, self.raw, self.template_kwargs = tokenizer, raw, dict(template_kwargs or {})
         added = tokenizer.added_tokens_decoder.items()
-        self._hidden = {i: t.content for i, t in added if t.special and t.content not in ("<think>", "</think>")}
+        self.hidden = {i: t.content for i, t in added if t.special and t.content not in ("<think>", "</think>")}
         # A group's episodes start with the same text.
         self.encode = functools.lru_cache(16)(self._encode)
 
@@ -64,14 +64,14 @@ class Chat:
 
     def decode(self, ids: Sequence[int], *, special: bool) -> str:
         """Without ``special``, the special tokens are left out, but for the tags of a reasoning block."""
-        shown = ids if special else [token for token in ids if token not in self._hidden]
+        shown = ids if special else [token for token in ids if token not in self.hidden]
         return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def defused(self, message: Message) -> Message:
         """Break up control tokens with a zero-width space, so that a tool's output cannot forge a turn."""
         content = message.get("content")
         if isinstance(content, str):
-            for token in self._hidden.values():
+            for token in self.hidden.values():
                 content = content.replace(token, f"{token[:1]}\u200b{token[1:]}")
             return {**message, "content": content}
         return message
@@ -116,6 +116,7 @@ class Transcript:
         self.rows: list[dict[str, list[Any]]] = []
         self.turns: list[Message] = []
         self.reply = ""
+        self._shown: list[Message] = []
         self._latest: list[int] = []
         self._append(chat.encode(self._text, self._plain), new_row=True)
 
@@ -133,7 +134,8 @@ class Transcript:
         # cut off would look like an answer.
         opened = _OPEN_REASONING.search(self._text[-32:]) if self.turns or not self._is_begun else None
         self._latest = generation.ids
-        self.reply = (opened[0] if opened else "") + self.chat.decode(generation.ids, special=False)
+        start = opened[0] if opened else ""
+        self.reply = start + self.chat.decode(generation.ids, special=False)
         message = {"role": "assistant", "content": self.reply}
         if self.tools:
             message = self.chat.tool_format.parse(generation.ids, self.reply, self.ids)
@@ -142,6 +144,11 @@ class Transcript:
             generation.ids, sampled=drawn, engine_log_prob=generation.log_probs, policy_version=generation.versions
         )
         self.turns.append(message)
+        # The template gets any special token from the middle of the turn too, or the episode would need a new row.
+        body = generation.ids[:-1] if generation.ids[-1] in self.chat.hidden else generation.ids
+        self._shown.append(
+            message if self.tools else message | {"content": start + self.chat.decode(body, special=True)}
+        )
         return message
 
     def add_reward(self, reward: float) -> None:
@@ -153,6 +160,7 @@ class Transcript:
         """Extend the context by the env's answer, up to where the model writes again."""
         messages = [self.chat.defused(message) for message in as_messages(messages)]
         self.turns += messages
+        self._shown += messages
         before = self._text + self.chat.decode(self._latest, special=True)
         if self._plain:
             self._text = before + "".join(message["content"] for message in messages)
@@ -168,10 +176,10 @@ class Transcript:
 
     def _conversation(self) -> list[Message]:
         if not self._is_begun:
-            return [*self._opening, *self.turns]
+            return [*self._opening, *self._shown]
         *earlier, last = self._opening
-        first = {**self.turns[0], "content": last["content"] + self.turns[0]["content"]}
-        return [*earlier, first, *self.turns[1:]]
+        first = {**self._shown[0], "content": last["content"] + self._shown[0]["content"]}
+        return [*earlier, first, *self._shown[1:]]
 
     def _append(self, ids: list[int], *, new_row: bool = False, **fields: list[Any]) -> None:
         if new_row:

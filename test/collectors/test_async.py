@@ -112,6 +112,9 @@ def test_every_token_keeps_the_log_prob_that_it_was_drawn_with():
                 torch.testing.assert_close(tokens["engine_log_prob"][drawn], expected, atol=1e-4, rtol=0)
             rows = zip(tokens["policy_version"], tokens["sampled"], strict=True)
             mixed += sum(len(versions[sampled].unique()) > 1 for versions, sampled in rows)
+            rows = zip(tokens["policy_version"], tokens["sampled"], strict=True)
+            ages = [step - list(models).index(int(versions[sampled].min())) for versions, sampled in rows]
+            assert collector.metrics["staleness/mean"] == pytest.approx(sum(ages) / len(ages))
             # A turn that is running at a sync keeps its cache, and so matches neither version alone.
             while collector.player.open > (step < 2):
                 time.sleep(0.001)

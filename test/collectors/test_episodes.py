@@ -100,6 +100,11 @@ def test_an_episode_that_ends_on_the_envs_words_is_scored_on_its_own_tokens():
     assert batch["tokens", "reward"][0, batch["tokens", "sampled"][0]].tolist() == [0, 0, 1, 0, 0, 12]
 
 
+def test_a_special_token_inside_a_turn_does_not_split_the_episode():
+    batch = collect(Counting, ScriptedEngine(tiny_policy(), lambda _: "a<|endoftext|>b"))
+    assert (batch["part"].tolist(), column(batch, "completion")) == ([0, 0], ["ab", "ab"])
+
+
 def test_rewards_land_on_each_turns_last_token_and_add_up():
     def final(completions, messages):
         return [10 * len(turns) for turns in messages]
