@@ -155,15 +155,16 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(name, damage, 
 
 
 @slow
-def test_a_failed_save_leaves_the_checkpoint_before_it_usable(folder, tmp_path, capsys):
+def test_a_failed_save_leaves_the_checkpoint_before_it_usable(folder, tmp_path):
     assert finish(start(with_small_files, ["resume", str(folder), "--max_steps", "6"], log=tmp_path / "log")) == 0
     said = (tmp_path / "log").read_text()
     assert "The checkpoint of step 6 could not be saved" in said
     assert f"{folder}/checkpoints/step-4 is intact" in said
     assert sorted(os.listdir(folder / "checkpoints")) == ["step-2", "step-4"]
     expected = shutil.copytree(folder, tmp_path / "expected")
-    main(["resume", str(folder)])
-    assert f"Going on from {folder}/checkpoints/step-4" in capsys.readouterr().out
+    # Started like the run above: bits are equal only with the same number of threads.
+    assert finish(start_command(["resume", folder], log=tmp_path / "again")) == 0
+    assert f"Going on from {folder}/checkpoints/step-4" in (tmp_path / "again").read_text()
     assert_same_run(folder, expected)
 
 
