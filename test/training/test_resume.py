@@ -44,7 +44,7 @@ def refusal(argv, capsys):
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits(options, model_folder, tmp_path):
     """Every other kill falls inside a save. RLKIT_TEST_KILLS sets how many there are."""
     settings = {"max_steps": 4 * KILLS + 4, "save_steps": 2, "eval_steps": 3, "eval_data": tmp_path / "data.jsonl"}
-    flags = tiny_flags(model_folder, tmp_path, reward="noisy", prompts_per_step=1, **settings | options)
+    flags = tiny_flags(model_folder, tmp_path, reward="noisy", **settings | options)
     folder, log, rng = tmp_path / "run", tmp_path / "log", random.Random(0)
     assert finish(start_command([*flags, "--output_dir", tmp_path / "unbroken"], log)) == 0, log.read_text()
     step_time = lines(tmp_path / "unbroken/metrics.jsonl")[-1]["step_time"]
@@ -124,7 +124,7 @@ def test_multi_turn_async_and_ray_runs_resume_with_no_prompt_lost(options, model
 def finished(model_folder, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("finished")
     main(
-        tiny_flags(model_folder, scratch, reward="noisy", prompts_per_step=1, save_steps=2, output_dir=scratch / "run")
+        tiny_flags(model_folder, scratch, reward="noisy", save_steps=2, output_dir=scratch / "run")
     )
     return scratch / "run"
 
@@ -172,7 +172,7 @@ def test_max_steps_can_be_raised_and_stays_raised(folder, model_folder, tmp_path
     monkeypatch.chdir(tmp_path)
     main(["resume", folder.name, "--max_steps", "5"])
     main(["resume", folder.name])
-    main(tiny_flags(model_folder, tmp_path, reward="noisy", prompts_per_step=1, max_steps=5, output_dir="unbroken"))
+    main(tiny_flags(model_folder, tmp_path, reward="noisy", max_steps=5, output_dir="unbroken"))
     assert_same_run(folder, tmp_path / "unbroken")
 
 
