@@ -35,6 +35,7 @@ class Chat:
         added = tokenizer.added_tokens_decoder.items()
         self.hidden = {i: t.content for i, t in added if t.special and t.content not in ("<think>", "</think>")}
         # A group's episodes start with the same text.
+        self._rendered = "", ""
         self.encode = functools.lru_cache(16)(self._encode)
 
     @functools.cached_property
@@ -47,6 +48,12 @@ class Chat:
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None, *, to_continue: bool = True) -> str:
         """The conversation as text. ``to_continue`` ends it where the assistant writes next."""
+        key = repr((messages, tools, to_continue))
+        if key != self._rendered[0]:
+            self._rendered = key, self._render(messages, tools, to_continue)
+        return self._rendered[1]
+
+    def _render(self, messages: Sequence[Message], tools: Tools | None, to_continue: bool) -> str:
         if not self.tokenizer.chat_template:
             raise InputError("The model has no chat template, so its prompts must be strings, not lists of messages.")
         options = dict(self.template_kwargs)
@@ -146,9 +153,10 @@ class Transcript:
         self.turns.append(message)
         # The template gets any special token from the middle of the turn too, or the episode would need a new row.
         body = generation.ids[:-1] if generation.ids[-1] in self.chat.hidden else generation.ids
-        self._shown.append(
-            message if self.tools else message | {"content": start + self.chat.decode(body, special=True)}
-        )
+        if not self.tools and self.chat.hidden.keys() & body:
+            self._shown.append(message | {"content": start + self.chat.decode(body, special=True)})
+        else:
+            self._shown.append(message)
         return message
 
     def add_reward(self, reward: float) -> None:

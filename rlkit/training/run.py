@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -117,6 +118,9 @@ class Run:
         self._model, self._collector = model, collector
         self._parts = {name: part for name, part in parts.items() if part is not None}
         self._prepare()
+        # At Python's default pace, the garbage collector takes a third of what a large step spends outside the model.
+        self._exits.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
         health = Health()
         with self._signal.listening(), console.progress_bar(self.step, self.max_steps) as bar:
             while True:
