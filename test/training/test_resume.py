@@ -123,9 +123,7 @@ def test_multi_turn_async_and_ray_runs_resume_with_no_prompt_lost(options, model
 @pytest.fixture(scope="module")
 def finished(model_folder, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("finished")
-    main(
-        tiny_flags(model_folder, scratch, reward="noisy", save_steps=2, output_dir=scratch / "run")
-    )
+    main(tiny_flags(model_folder, scratch, reward="noisy", save_steps=2, output_dir=scratch / "run"))
     return scratch / "run"
 
 
