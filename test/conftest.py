@@ -1,4 +1,6 @@
+import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A shell's background job starts with Ctrl-C ignored, and would pass that on to the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Trackio reads this when it is first imported, which TRL may do before any test of it.
+_TRACKIO_DIR = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["TRACKIO_DIR"] = _TRACKIO_DIR.name
 
 
 def pytest_runtest_setup(item):

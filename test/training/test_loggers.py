@@ -150,7 +150,6 @@ def test_wandb_gets_one_run_id_the_metrics_and_a_table(tmp_path, monkeypatch, no
 
 @pytest.mark.slow
 def test_trackio_continues_a_folders_run_and_no_namesakes(tmp_path, monkeypatch, no_warning):
-    monkeypatch.setenv("TRACKIO_DIR", str(tmp_path / "trackio"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_PROJECT"):
         monkeypatch.delenv(name, raising=False)
