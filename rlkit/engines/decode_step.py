@@ -11,7 +11,7 @@ from torch import Tensor
 from rlkit.engines.sampler import draw
 from rlkit.engines.slots import SlotAttention
 from rlkit.engines.snapshot import Snapshot
-from rlkit.models.attention import Layer, merge
+from rlkit.models.attention import Attention, Layer, merge
 
 
 class Inputs(NamedTuple):
@@ -30,8 +30,26 @@ class Inputs(NamedTuple):
     settings: Tensor
 
 
+class Copies(NamedTuple):
+    """Rows with the same tokens so far go through the model's layers as one.
+
+    Attributes:
+        originals: ``[distinct]``, a row of each kind.
+        kinds: ``[rows]``, indices into ``originals``.
+    """
+
+    originals: Tensor
+    kinds: Tensor
+
+
 def decode_step(
-    snapshot: Snapshot, prefixes: Tensor, tails: Tensor, widths: tuple[int, int], cut: int, inputs: Inputs
+    snapshot: Snapshot,
+    prefixes: Tensor,
+    tails: Tensor,
+    widths: tuple[int, int],
+    cut: int,
+    copies: Copies | None,
+    inputs: Inputs,
 ) -> tuple[Tensor, Tensor]:
     """The next tokens and their log-probs. Writes the tails; running it twice changes nothing."""
     token, position, place, cell = inputs.rows
@@ -61,9 +79,20 @@ def decode_step(
         other_lse = other_lse.reshape(-1, q.shape[2]).index_select(0, from_grid).view(lse.shape)
         return merge(out, lse, other, other_lse.masked_fill_(no_prefix, -torch.inf)).reshape(1, count, -1, size)
 
-    body = snapshot.model.base_model
-    hidden = body(input_ids=token[None], position_ids=position[None], rlkit_attention=attention, use_cache=False)[0]
-    return draw(snapshot.logits(hidden[0]), inputs.settings, cut)
+    def run(token: Tensor, position: Tensor, attention: Attention) -> Tensor:
+        body = snapshot.model.base_model
+        hidden = body(input_ids=token[None], position_ids=position[None], rlkit_attention=attention, use_cache=False)[0]
+        return snapshot.logits(hidden[0])
+
+    if copies is None:
+        return draw(run(token, position, attention), inputs.settings, cut)
+    originals, kinds = copies
+
+    def for_all_rows(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        q, k, v = (x.transpose(1, 2).index_select(1, kinds).transpose(1, 2) for x in (q, k, v))
+        return attention(q, k, v, layer).index_select(1, originals)
+
+    return draw(run(token[originals], position[originals], for_all_rows).index_select(0, kinds), inputs.settings, cut)
 
 
 Step = Callable[[Inputs], tuple[Tensor, Tensor]]

@@ -6,7 +6,6 @@ import torch
 
 from rlkit.engines.engine import Engine, Finished, Request
 from rlkit.engines.plain_decoder import PlainDecoder
-from rlkit.engines.prefill import cache_shape
 from rlkit.engines.snapshot import Snapshot
 from rlkit.engines.tree_decoder import TreeDecoder
 from rlkit.errors import InputError
@@ -30,7 +29,7 @@ class LocalEngine(Engine):
         max_rows = (1024 if on_gpu else 256) if max_rows is None else max_rows
         if max_rows < 1:
             raise InputError(f"max_rows must be at least 1, not {max_rows}.")
-        shape = cache_shape(policy)
+        shape = policy.backbone.cache_shape
         self.snapshot = Snapshot(policy, fast=shape is not None)
         self.decoder: TreeDecoder | PlainDecoder
         if shape is None:

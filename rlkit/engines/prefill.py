@@ -4,43 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlkit.engines.prefix_cache import PrefixCache
 from rlkit.engines.snapshot import Snapshot
-from rlkit.models import Policy
-from rlkit.models.attention import IMPLEMENTATION, Layer
+from rlkit.models.attention import Layer
+from rlkit.models.probe import CacheShape
 from rlkit.models.tree import Ids, PrefixTree
 from rlkit.models.tree_attention import TreeAttention
-from rlkit.models.twin import twin
-
-
-class CacheShape(NamedTuple):
-    layers: int
-    heads: int
-    head_size: int
-
-
-@torch.no_grad()
-def cache_shape(policy: Policy) -> CacheShape | None:
-    """The shape of a token's keys; ``None`` unless the model is on the fast path with layers all alike."""
-    if not policy.backbone.fast:
-        return None
-    seen = []
-
-    def record(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        seen.append((layer.number, k.shape[1], k.shape[3]))
-        return q.transpose(1, 2)
-
-    zero = torch.zeros(1, 1, dtype=torch.int64, device=policy.device)
-    body = twin(policy.backbone.body, _attn_implementation_internal=IMPLEMENTATION)
-    with torch.autocast(policy.device.type, policy.dtype, enabled=policy.dtype != torch.float32):
-        body(input_ids=zero, position_ids=zero, rlkit_attention=record, use_cache=False)
-    shape = CacheShape(len(seen), *seen[0][1:])
-    return shape if seen == [(number, *shape[1:]) for number in range(len(seen))] else None
 
 
 class _HaveAll(Exception):

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from rlkit.engines.prefill import CacheShape
 from rlkit.models import kernels
 from rlkit.models.attention import MASKED, Layer, attend
+from rlkit.models.probe import CacheShape
 
 Owner = TypeVar("Owner")
 
@@ -88,7 +88,7 @@ class SlotAttention:
             self._biases[layer.window] = self._bias(q.shape[2], k.shape[2], layer.window)
         if q.is_cpu and layer.softcap is None:
             return kernels.flash_cpu(q, k, v, layer.scale, bias=self._biases[layer.window])
-        return attend(q, k, v, layer=layer, bias=self._biases[layer.window])
+        return attend(q, k, v, layer, self._biases[layer.window])
 
     def _bias(self, queries: int, width: int, window: int | None) -> Tensor:
         keys = torch.arange(width, device=self.lengths.device)

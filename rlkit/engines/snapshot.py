@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from rlkit.engines.packed import Joined, speed_up
 from rlkit.models import Policy, kernels
 from rlkit.models.attention import IMPLEMENTATION
-from rlkit.models.fused import fuse_for_decoding, is_like
 from rlkit.models.lora import without_adapter_layers
+from rlkit.models.stock import is_like
 from rlkit.models.twin import twin, without_checkpointing
 
 
@@ -33,6 +34,8 @@ class Snapshot:
         self.model = twin(without_adapter_layers(policy.causal_lm), without_checkpointing, **settings)
         self.model.generation_config = GenerationConfig()
         self.head = policy.head and dataclasses.replace(policy.head, linear=self.model.get_output_embeddings())
+        self._joined = [joined for module in self.model.modules() if fast and (joined := Joined.of(module))]
+        apart = {layer for joined in self._joined for layer in joined.layers}
         names = {id(weight): name for name, weight in self.model.named_parameters()}
         self._users: dict[str, list[tuple[dict[str, Any], str, bool]]] = {name: [] for name in names.values()}
         for module in self.model.modules():
@@ -41,11 +44,13 @@ class Snapshot:
             module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
             for key, weight in shared.items():
                 if weight is not None:
-                    packed = fast and key == "weight" and is_like(module, nn.Linear)
+                    packed = fast and key == "weight" and is_like(module, nn.Linear) and module not in apart
                     self._users[names[id(weight)]].append((module._parameters, key, packed))
         if fast:
             for module in self.model.modules():
-                fuse_for_decoding(module)
+                speed_up(module)
+            for joined in self._joined:
+                joined.install()
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -57,11 +62,15 @@ class Snapshot:
                     store[key].copy_(weight)
                 else:
                     store[key] = kernels.pack(weight, dtype) if packed else weight.to(dtype, copy=True)
+        for joined in self._joined:
+            joined.pack()
 
     def clear(self) -> None:
         for users in self._users.values():
             for store, key, _ in users:
                 store[key] = None
+        for joined in self._joined:
+            joined.weight = None
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head is not None

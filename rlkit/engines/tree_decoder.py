@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.engines.decode_step import Graph, Inputs, Step, decode_step
+from rlkit.engines.decode_step import Copies, Graph, Inputs, Step, decode_step
 from rlkit.engines.engine import Request
-from rlkit.engines.prefill import CacheShape, prefill
+from rlkit.engines.prefill import prefill
 from rlkit.engines.prefix_cache import Entry, PrefixCache
 from rlkit.engines.sampler import Stream, settings_of
 from rlkit.engines.slots import Slots, bucket
 from rlkit.engines.snapshot import Snapshot
 from rlkit.errors import InputError
+from rlkit.models.probe import CacheShape
 from rlkit.models.tree import Ids
 
 _PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
+_WORTH_COPYING = 0.85
+"""Above this share of distinct rows, copying their results costs more than it saves."""
 _STEPS_PER_WAIT = 16
 """On a GPU, the host looks at the tokens only this often. What a row draws after its stop is dropped."""
 
@@ -36,11 +39,15 @@ class _Prefix:
 
 @dataclass(eq=False)
 class _Row:
-    """``context`` is the prompt but for its last token, which is the first that decoding reads."""
+    """``context`` is the prompt but for its last token, which is the first that decoding reads.
+
+    Running rows with the same ``history`` have read the same tokens, with the same weights.
+    """
 
     stream: Stream
     context: Ids
     prefix: _Prefix
+    history: Hashable
 
     @property
     def tail(self) -> int:
@@ -122,7 +129,8 @@ class TreeDecoder:
             if _area(*map(bucket, grown)) > self.capacity or grown[2] > self.max_rows:
                 break
             need = grown
-            admitted.append(_Row(Stream(request), context, current.setdefault(key, _Prefix(context[:split], version))))
+            prefix = current.setdefault(key, _Prefix(context[:split], version))
+            admitted.append(_Row(Stream(request), context, prefix, (prefix, context[split:].tobytes())))
         for row in admitted:
             del waiting[row.stream.request]
         if admitted:
@@ -182,7 +190,8 @@ class TreeDecoder:
             widths = max(1, int(inputs.prefix_lengths.max())), max(row.tail for row in rows) + 1
         self.prefixes.clean(widths[0])
         self.rows.clean(widths[1])
-        step: Step = functools.partial(decode_step, self.snapshot, self.prefixes.data, self.rows.data, widths, cut)
+        stores, copies = (self.prefixes.data, self.rows.data), None if self.uses_graphs else self._copies(inputs)
+        step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, cut, copies)
         if self.uses_graphs:
             step = graph = self._graph(step, inputs, cut)
             inputs = Inputs(*(static.copy_(new) for static, new in zip(graph.inputs, inputs, strict=True)))
@@ -219,6 +228,18 @@ class TreeDecoder:
             table[3, slots] = line * grid.shape[1] + np.arange(len(slots))
         padded = torch.nn.functional.pad(settings[:4], (0, table.shape[1] - settings.shape[1]), value=1.0)
         return Inputs(torch.from_numpy(table), torch.from_numpy(grid), torch.from_numpy(lengths), padded)
+
+    def _copies(self, inputs: Inputs) -> Copies | None:
+        """Add the token that each row is about to read to its history. ``None`` if too few rows are alike to gain."""
+        kinds: dict[Hashable, int] = {}
+        for row, token in zip(self.rows.owners, inputs.rows[0].tolist(), strict=True):
+            row.history = kinds.setdefault((row.history, token), len(kinds))
+        if len(kinds) > _WORTH_COPYING * len(self.rows.owners):
+            return None
+        _, originals, kind = np.unique(
+            [row.history for row in self.rows.owners], return_index=True, return_inverse=True
+        )
+        return Copies(*(torch.from_numpy(x).to(self.snapshot.device) for x in (originals, kind)))
 
     def _graph(self, step: Step, inputs: Inputs, cut: int) -> Graph:
         key = (inputs.rows.shape[1], *inputs.grid.shape, cut)

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from rlkit.models import kernels
+
 IMPLEMENTATION = "rlkit"
 MASKED = -1e30
 """Finite, so that a query with no key in some block gets weight 0 there and not NaN."""
@@ -59,16 +61,36 @@ def _dispatch(
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
-def attention_scores(q: Tensor, k: Tensor, layer: Layer) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Attention and its log-sum-exp by plain products, without autograd. ``q`` is ``[..., Q, D]``."""
+    scores = _scores(q, k, layer)
+    weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
+    return _product(weights.to(v.dtype), v.mT), scores.amax(-1) - weights.amax(-1).log_()
+
+
+def attend_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, layer: Layer, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of q, k and v. Given the ``out`` and ``lse`` over more keys, it gives these keys' share."""
+    scores = _scores(q, k, layer)
+    d_scores = _product(grad, v).sub_((grad * out).sum(-1, keepdim=True))
+    if layer.softcap is not None:
+        d_scores *= 1 - (scores / layer.softcap).square()
+    weights = (scores if bias is None else scores.add_(bias)).sub_(lse[..., None]).exp_()
+    d_scores *= weights
+    dq, dk = _product(d_scores, k.mT), _product(q.mT, d_scores.mT).mT
+    return dq.mul_(layer.scale), dk.mul_(layer.scale), _product(grad.mT, weights.mT).mT
+
+
+def _scores(q: Tensor, k: Tensor, layer: Layer) -> Tensor:
     """``[..., Q, S]`` in fp32, scaled and capped."""
-    scores = (q @ k.mT).float().mul_(layer.scale)
+    exact = q.dtype == torch.float32  # Then the scale can go on the smaller tensor.
+    scores = _product(q * layer.scale, k) if exact else _product(q, k).float().mul_(layer.scale)
     return scores if layer.softcap is None else scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, *, layer: Layer, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention and its log-sum-exp by plain products, for what no fused kernel takes. No autograd."""
-    scores = attention_scores(q, k, layer).add_(bias)
-    return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return kernels.linear(a, b) if b.ndim == 2 else a @ b.mT
 
 
 def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlkit.errors import InputError
-from rlkit.models.attention import IMPLEMENTATION
+from rlkit.models.attention import IMPLEMENTATION, Attention
 from rlkit.models.fused import fuse
 from rlkit.models.machine import keep_freed_memory
-from rlkit.models.probe import why_no_tree
+from rlkit.models.probe import cache_shape, why_no_tree
 from rlkit.models.tree import Ids, PrefixTree
 from rlkit.models.tree_attention import TreeAttention
+from rlkit.models.trunk import Trunk
 from rlkit.models.twin import twin
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,8 @@ class States:
     Attributes:
         hidden: ``[nodes, H]``, the last layer's output.
         index: ``[N, T]``, the node that each token is; 0 where it was not computed.
-        outputs: What the model returned, for each call. Their tokens, flattened and joined, are the nodes.
+        outputs: What the model returned, for each call. If it was given options, their tokens, flattened and
+            joined, are the nodes.
     """
 
     hidden: Tensor
@@ -56,6 +59,8 @@ class Backbone:
 
     Attributes:
         fast: Whether rows are laid out as a prefix tree.
+        cache_shape: The shape of a token's keys, if they can be kept from one pass for another.
+        accumulating: Whether ``accumulate`` is open, so that gradients go nowhere but to the weights' ``grad``.
         rope_limit: For dynamic and long RoPE, the length past which a row's tokens depend on its length.
         context_length: The longest row that can be sampled, if there is a limit.
         vocabulary: How many tokens the model can read.
@@ -67,6 +72,9 @@ class Backbone:
         self.fast = plain is None
         if plain:
             logger.warning("%s takes the plain path, which is slower: %s.", type(body).__name__, plain)
+        self.cache_shape = cache_shape(body) if self.fast else None
+        self.accumulating = False
+        self._trunk: Trunk | None = None
         config = body.config.get_text_config()
         self.rope_limit = _rope_limit(config)
         self.context_length: int | None = self.rope_limit or getattr(config, "max_position_embeddings", None)
@@ -89,16 +97,41 @@ class Backbone:
         device = self.body.device
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.fast and not alone:
-                tree = PrefixTree(rows)
-                adapt = functools.partial(fuse, dtype=self.dtype)
-                model = twin(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
-                outputs = [model(**TreeAttention(tree, device, self.dtype).inputs(), use_cache=False, **options)]
-                index = tree.index
+                hidden, outputs, index = self._tree(rows, options)
             else:
                 outputs, index = self._plain([[row] for row in rows] if alone else [rows], options)
-        hidden = [output[0].flatten(0, 1) for output in outputs]
+                hidden = [output[0].flatten(0, 1) for output in outputs]
         index = np.pad(index, ((0, 0), (0, ids.shape[1] - index.shape[1])))
-        return States(torch.cat(hidden) if alone else hidden[0], torch.from_numpy(index).to(device), outputs)
+        return States(torch.cat(hidden) if hidden[1:] else hidden[0], torch.from_numpy(index).to(device), outputs)
+
+    @contextlib.contextmanager
+    def accumulate(self, prefix: Sequence[int] = ()) -> Iterator[None]:
+        """For passes that each end in ``backward()``. They compute ``prefix`` once; its backward pass comes last."""
+        self.accumulating = True
+        self._trunk = trunk = Trunk(np.array(prefix, np.int64)) if prefix and self.cache_shape else None
+        try:
+            yield
+        finally:
+            self._trunk, self.accumulating = None, False
+        if trunk is not None:
+            trunk.backward()
+
+    def _tree(self, rows: list[Ids], options: dict[str, Any]) -> tuple[list[Tensor], list[Any], Ids]:
+        adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)
+        model = twin(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
+
+        def run(tree: PrefixTree, wrap: Callable[[Attention], Attention] = lambda attention: attention) -> Any:
+            attention = TreeAttention(tree, self.body.device, self.dtype)
+            return model(**attention.inputs() | {"rlkit_attention": wrap(attention)}, use_cache=False, **options)
+
+        # Options ask for outputs at every node, and a read without a gradient may be of other weights.
+        trunk = self._trunk if torch.is_grad_enabled() and not options else None
+        if trunk is None or not trunk.leads_to(rows):
+            output = run(tree := PrefixTree(rows))
+            return [output[0][0]], [output], tree.index
+        shared = trunk.states(run)
+        output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before)
+        return [shared, output[0][0]], [output], tree.index
 
     def _plain(self, calls: Sequence[Sequence[Ids]], options: dict[str, Any]) -> tuple[list[Any], Ids]:
         outputs, index, nodes = [], [], 0

@@ -33,8 +33,22 @@ def prefers_onednn(x: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``F.linear`` without autograd. ``weight`` may come from ``pack``."""
     if weight.is_mkldnn or (prefers_onednn(x) and x.numel()):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def gated_linear(x: Tensor, gate: Tensor, gate_bias: Tensor | None, up: Tensor, up_bias: Tensor | None) -> Tensor:
+    """``silu(linear(x, gate)) * linear(x, up)`` without autograd, for weights from ``pack``."""
+    if not gate.is_mkldnn:
+        return F.silu(F.linear(x, gate, gate_bias), inplace=True).mul_(F.linear(x, up, up_bias))
+    active = torch.ops.mkldnn._linear_pointwise.default(x, gate, gate_bias, "swish", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, active, up, up_bias, "mul")
+
+
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    """``a.T @ b`` without autograd."""
+    # oneDNN wants its first operand dense. With a third dimension, torch transposes on all threads.
+    return linear(a.T[None].contiguous()[0], b.T) if prefers_onednn(a) else a.T @ b
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -54,10 +68,14 @@ def flash_cpu(
 def flash_cpu_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of q, k and v. Given the ``out`` and ``lse`` over more keys, it returns these keys' share."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    """Gradients of q, k and v, for B = 1. Given the ``out`` and ``lse`` over more keys, it gives these keys' share."""
+    # The kernel gives each thread whole kv heads. With one for each query head, there are enough to go round.
+    grad, q, out, lse = (x[0].unflatten(0, (k.shape[1], -1)) for x in (grad, q, out, lse))
+    k, v = (x.transpose(0, 1).expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
         grad, q, k, v, out, lse, 0.0, causal, scale=scale
     )
+    return dq.flatten(0, 1)[None], dk.sum(1)[None], dv.sum(1)[None]
 
 
 @functools.cache

@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
 
 from rlkit.data import trim
-from rlkit.models.backbone import Backbone
+from rlkit.models.backbone import Backbone, needed_lengths
 from rlkit.models.machine import total_memory
 from rlkit.models.tree import Ids, common_prefix
 
+_PASS_COST = 1 / 8
+"""What a pass costs apart from its tokens, as a share of the token budget."""
 
-def default_token_budget(backbone: Backbone, batch: TensorDict) -> int:
+
+class MicroBatch(NamedTuple):
+    """One pass.
+
+    Attributes:
+        rows: Its row numbers, a tensor.
+        batch: Those rows, without needless padding.
+        trunk: A prefix of all its rows that its neighbours with the same one can compute once between them.
+    """
+
+    rows: Any
+    batch: TensorDict
+    trunk: tuple[int, ...] = ()
+
+
+def micro_batches(
+    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode", trunks: bool = False
+) -> Iterator[MicroBatch]:
+    """The passes that ``plan_micro_batches`` makes of a batch; with ``trunks``, those that ``plan_trunks`` finds."""
+    if not len(batch):
+        return
+    budget = token_budget or default_token_budget(backbone, batch, trunks)
+    plans = plan_micro_batches(batch, budget, unit=unit, shared=backbone.fast)
+    prefixes = plan_trunks(batch, plans, budget) if trunks else [()] * len(plans)
+    for plan, prefix in zip(plans, prefixes, strict=True):
+        rows = torch.tensor(plan)
+        yield MicroBatch(rows, trim(batch[rows]), prefix)
+
+
+def default_token_budget(backbone: Backbone, batch: TensorDict, trunks: bool) -> int:
     """Enough tokens for full speed and to repay a shared prefix, within the memory that the weights leave."""
     body = backbone.body
     config = body.config.get_text_config()
@@ -26,7 +57,7 @@ def default_token_budget(backbone: Backbone, batch: TensorDict) -> int:
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
     per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers
     enough = 2048 // backbone.dtype.itemsize if body.device.type == "cpu" else 32768
-    wanted = max(enough, int(2.5 * batch["length"].max()))
+    wanted = enough + int(batch["length"].max()) * (1 if trunks else 2)
     # A trained weight has a gradient and two moments. The rest of the memory is for an engine and the logits.
     held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in body.parameters())
     memory = total_memory(body.device)
@@ -35,57 +66,63 @@ def default_token_budget(backbone: Backbone, batch: TensorDict) -> int:
 
 def plan_micro_batches(
     batch: TensorDict, token_budget: int, *, unit: str = "episode", shared: bool = True
-) -> list[Tensor]:
+) -> list[list[int]]:
     """The row numbers of each micro-batch.
 
     Args:
         batch: The rows.
-        token_budget: The most tokens to compute in one pass. A unit that is larger gets a pass to itself.
+        token_budget: The most tokens to hold in one pass. A unit that is larger gets a pass to itself.
         unit: Rows with the same value of this key stay together.
         shared: Whether a common prefix counts once. If not, padding counts.
     """
     ids = batch["tokens", "id"].cpu().numpy()
     rows = [row[:length] for row, length in zip(ids, batch["length"].tolist(), strict=True)]
-    units: dict[int, list[int]] = {}
+    members: dict[int, list[int]] = {}
     keys = batch[unit].tolist()
     for i in sorted(range(len(rows)), key=lambda i: rows[i].tobytes() if shared else len(rows[i])):
-        units.setdefault(keys[i], []).append(i)
-
-    def fill(budget: float) -> tuple[list[list[int]], int]:
-        plans: list[list[int]] = []
-        used = total = 0
-        for members in units.values():
-            new = [rows[i] for i in members]
-            if plans:
-                if shared:
-                    grown = used + _distinct([rows[plans[-1][-1]], *new]) - len(rows[plans[-1][-1]])
-                else:
-                    grown = (len(plans[-1]) + len(new)) * max(used // len(plans[-1]), *map(len, new))
-                if grown <= token_budget and used < budget:
-                    plans[-1] += members
-                    total, used = total + grown - used, grown
-                    continue
-            plans.append(list(members))
-            used = _distinct(new) if shared else len(new) * max(map(len, new))
-            total += used
-        return plans, total
-
-    plans, total = fill(math.inf)
-    if len(plans) > 1:  # The same number of passes, of even size, need less memory.
-        plans = min(fill(total / len(plans))[0], plans, key=len)
-    return [torch.tensor(plan) for plan in plans]
+        members.setdefault(keys[i], []).append(i)
+    units = list(members.values())
+    cut = _cut_where_little_is_shared if shared else _cut_padded
+    ends = list(cut([[rows[i] for i in own] for own in units], token_budget))
+    return [[i for own in units[start:end] for i in own] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def micro_batches(
-    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode"
-) -> Iterator[tuple[Tensor, TensorDict]]:
-    """Each micro-batch's row numbers, and its rows without needless padding."""
-    if len(batch):
-        budget = token_budget or default_token_budget(backbone, batch)
-        for rows in plan_micro_batches(batch, budget, unit=unit, shared=backbone.fast):
-            yield rows, trim(batch[rows])
+def _cut_where_little_is_shared(units: list[list[Ids]], budget: int) -> Iterator[int]:
+    """End each pass where it wastes least for each of its tokens. The next computes again what spans the cut."""
+    spanning = np.array([0, *(common_prefix(a[-1], b[0]) for a, b in zip(units, units[1:], strict=False)), 0])
+    sizes = np.array([sum(map(len, rows)) - sum(map(common_prefix, rows, rows[1:])) for rows in units])
+    before = np.concatenate([[0], np.cumsum(sizes - spanning[:-1])])
+    start = 0
+    while start < len(units):
+        last = np.searchsorted(before, before[start] + budget - spanning[start], side="right") - 1
+        ends = np.arange(max(last, start + 1), start, -1)
+        waste = (_PASS_COST * budget + spanning[ends]) / (before[ends] - before[start] + 1)
+        yield (start := int(ends[waste.argmin()]))
 
 
-def _distinct(rows: list[Ids]) -> int:
-    """The number of distinct tokens if the rows are sorted; never less than it otherwise."""
-    return sum(map(len, rows)) - sum(map(common_prefix, rows, rows[1:]))
+def _cut_padded(units: list[list[Ids]], budget: int) -> Iterator[int]:
+    count = width = 0
+    for i, rows in enumerate(units):
+        if count and (count + len(rows)) * max(width, *map(len, rows)) > budget:
+            yield i
+            count = width = 0
+        count, width = count + len(rows), max(width, *map(len, rows))
+    yield len(units)
+
+
+def plan_trunks(batch: TensorDict, plans: list[list[int]], token_budget: int) -> list[tuple[int, ...]]:
+    """For each micro-batch, the prefix that it shares with its neighbours, if that saves more than a pass costs."""
+    ids, lengths = batch["tokens", "id"].cpu().numpy(), needed_lengths(batch) - 1
+    sections: list[tuple[Ids, int]] = []
+    for plan in plans:
+        own = ids[plan[0], : min(common_prefix(ids[plan[0]], ids[i, : lengths[i]]) for i in plan)]
+        prefix, count = sections[-1] if sections else (own[:0], 1)
+        common = common_prefix(prefix, own)
+        if common * count > len(prefix) * (count - 1) and common > len(own) // 2:
+            sections[-1] = prefix[:common], count + 1
+        else:
+            sections.append((own, 1))
+    trunks: list[tuple[int, ...]] = []
+    for prefix, count in sections:
+        trunks += [tuple(prefix.tolist()) if len(prefix) * (count - 1) > _PASS_COST * token_budget else ()] * count
+    return trunks

@@ -132,7 +132,7 @@ class Policy(nn.Module):
             finite = log_probs.clamp(min=torch.finfo(torch.float32).min)
             values = log_probs[state, token], -(finite.exp() * finite).sum(-1)[state]
         else:
-            values = self.head.score(hidden, temperature, state, token, self.dtype)
+            values = self.head.score(hidden, temperature, state, token, self.dtype, self.backbone.accumulating)
         zeros = torch.zeros(sampled.shape, device=self.device)
         log_prob, entropy = (zeros.index_put((rows, positions), value) for value in values)
         return Scores(log_prob, entropy, states)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.models.attention import IMPLEMENTATION
+from rlkit.models.attention import IMPLEMENTATION, Layer
 from rlkit.models.head import Head
 from rlkit.models.tree import PrefixTree
 from rlkit.models.tree_attention import TreeAttention
@@ -37,6 +37,28 @@ def why_no_tree(body: Any) -> str | None:
     except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
         return f"it does not take a custom attention function ({type(error).__name__}: {error})"
     return None if _close(got[0][tree.index], expected, body.dtype) else "its results differ on a prefix tree"
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    heads: int
+    head_size: int
+
+
+@torch.no_grad()
+def cache_shape(body: Any) -> CacheShape | None:
+    """The shape of a token's keys on the fast path; ``None`` unless each layer attends once, and all alike."""
+    seen = []
+
+    def record(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        seen.append((layer.number, k.shape[1], k.shape[3]))
+        return q.transpose(1, 2)
+
+    zero = torch.zeros(1, 1, dtype=torch.int64, device=body.device)
+    fast = twin(body, _attn_implementation_internal=IMPLEMENTATION)
+    fast(input_ids=zero, position_ids=zero, rlkit_attention=record, use_cache=False)
+    shape = CacheShape(len(seen), *seen[0][1:]) if seen else None
+    return shape if shape and seen == [(number, *shape[1:]) for number in range(len(seen))] else None
 
 
 @torch.no_grad()

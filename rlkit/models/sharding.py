@@ -23,7 +23,7 @@ from rlkit import ranks
 from rlkit.data import trim
 from rlkit.errors import InputError
 from rlkit.models.backbone import Backbone
-from rlkit.models.micro_batches import micro_batches
+from rlkit.models.micro_batches import MicroBatch, micro_batches
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,17 @@ def is_sharded(backbone: Backbone) -> bool:
 
 
 def own_passes(
-    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode"
-) -> Iterator[tuple[Tensor | None, TensorDict]]:
+    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode", learns: bool = False
+) -> Iterator[MicroBatch]:
     """As ``micro_batches``; for a sharded model, this rank's share of them.
 
     Every rank gets as many. Those that only make up the number have ``None`` for their rows, and must not count.
+    If the passes are to learn, those of a model that is not sharded get trunks.
     """
     if not is_sharded(backbone) or not len(batch):
-        yield from micro_batches(batch, backbone, token_budget, unit)
+        yield from micro_batches(
+            batch, backbone, token_budget, unit, trunks=learns and backbone.cache_shape is not None
+        )
         return
     if backbone.rope_limit and batch["length"].max() > backbone.rope_limit:  # Each row would be a pass of its own.
         raise InputError(f"On several ranks, this model's rows may have at most {backbone.rope_limit} tokens.")
@@ -88,8 +91,8 @@ def own_passes(
     own = (balance(batch[key].cpu(), batch["length"].cpu(), ranks.count()) == ranks.index()).nonzero()[:, 0]
     passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
     missing = max(ranks.gather(len(passes))) - len(passes)
-    yield from ((own[rows], part) for rows, part in passes)
-    yield from [(None, trim(batch[batch[unit] == batch[unit][batch["length"].argmin()]]))] * missing
+    yield from (MicroBatch(own[rows], part) for rows, part, _ in passes)
+    yield from [MicroBatch(None, trim(batch[batch[unit] == batch[unit][batch["length"].argmin()]]))] * missing
 
 
 def score_rows(
@@ -97,7 +100,7 @@ def score_rows(
 ) -> Tensor:
     """``[N, T]`` on the batch's device: ``score`` of each micro-batch, whichever rank computed it."""
     result = torch.zeros(batch["tokens", "id"].shape)
-    for rows, part in own_passes(batch, backbone, token_budget):
+    for rows, part, _ in own_passes(batch, backbone, token_budget):
         values = score(part)
         if rows is not None:
             result[rows, : values.shape[1]] = values.cpu()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 from rlkit.models import kernels
-from rlkit.models.attention import MASKED, Layer, attend, attention_scores, merge
+from rlkit.models.attention import MASKED, Layer, attend, attend_backward, merge
 from rlkit.models.tree import Block, PrefixTree
 
-_TILE = 512
-"""Queries at a time where the scores are held in memory."""
+_TILE = 768
+"""The most queries in a block."""
+_TRIANGLE = 128
+"""The most queries in a causal block. The CPU's fused kernel computes the hidden half too."""
+_WORTH_PRODUCTS = 2**15
+"""From this many pairs in a block, oneDNN's products beat the CPU's fused kernel, which runs on MKL."""
 
 
 class TreeAttention:
@@ -37,8 +41,7 @@ class TreeAttention:
         if layer.softcap is None and kernels.has_flash_cuda(self.device, self.dtype, q.shape[-1]):
             return self._by_path(q, k, v, layer)
         with torch.autocast(self.device.type, enabled=False):
-            # The CPU's bf16 attention is slower than its fp32 one, by ten times on short backward passes.
-            return _ByBlock.apply(q.float(), k.float(), v.float(), self, layer).to(v.dtype)
+            return _ByBlock.apply(q, k, v, self, layer)
 
     def _by_path(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         """One variable-length call, in which each sequence's new tokens see a copy of its whole path."""
@@ -57,17 +60,31 @@ class TreeAttention:
         longest = int(sizes[:, 0].max()), int(sizes[:, 1].max())
         return torch.from_numpy(paths).to(self.device), starts[0], starts[1], longest
 
-    def blocks(self, layer: Layer) -> Iterator[tuple[Block, Tensor | None]]:
-        """The tree's blocks; where the fused kernel cannot take them, in tiles with their masks."""
-        for block in self.tree.blocks:
-            if self.device.type == "cpu" and layer.window is None and layer.softcap is None:
-                yield block, None
-                continue
-            for start in range(block.queries.start, block.queries.stop, _TILE):
-                queries = slice(start, min(start + _TILE, block.queries.stop))
-                distance = self.positions[queries, None] - self.key_positions[block.keys]
-                hidden = (distance < 0) | (distance >= (layer.window or self.tree.index.shape[1]))
-                yield block._replace(queries=queries), hidden * MASKED
+    @functools.cached_property
+    def tiles(self) -> list[Block]:
+        """The tree's blocks, cut to size. The causal ones come first."""
+        return sorted((tile for block in self.tree.blocks for tile in _cut(block)), key=lambda tile: not tile.causal)
+
+    def bias(self, tile: Block, layer: Layer) -> Tensor | None:
+        """``[Q, S]``, to be added to the scores; ``None`` where each query sees each key."""
+        if not tile.causal and layer.window is None:
+            return None
+        distance = self.positions[tile.queries, None] - self.key_positions[tile.keys]
+        return ((distance < 0) | (distance >= (layer.window or self.tree.index.shape[1]))) * MASKED
+
+
+def _cut(block: Block) -> Iterator[Block]:
+    queries, keys, causal = block
+    size = queries.stop - queries.start
+    if size <= (_TRIANGLE if causal else _TILE):
+        yield block
+        return
+    early, late = slice(queries.start, queries.start + size // 2), slice(queries.start + size // 2, queries.stop)
+    if causal:
+        keys, late_keys = slice(keys.start, keys.start + size // 2), slice(keys.start + size // 2, keys.stop)
+        yield from _cut(Block(late, late_keys, True))
+    yield from _cut(Block(early, keys, causal))
+    yield from _cut(Block(late, keys, False))
 
 
 class _Gather(torch.autograd.Function):
@@ -86,57 +103,63 @@ class _Gather(torch.autograd.Function):
 class _ByBlock(torch.autograd.Function):
     """Attends block by block and merges by log-sum-exp.
 
-    The merge needs no gradient of its own: with the merged output and log-sum-exp, each block's
-    backward pass gives its exact share.
+    The merge needs no gradient of its own: with the merged output and log-sum-exp, each block's backward pass gives
+    its exact share. All is done in fp32: the CPU's bf16 attention is slower, by ten times on short backward passes.
     """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: TreeAttention, layer: Layer) -> Tensor:
+        given = q, k, v
+        q, k, v = (x.float() for x in given)
         result = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
         out, lse = result.transpose(1, 2), q.new_empty(result.shape[:3]).transpose(1, 2)
-        for (rows, keys, causal), bias in plan.blocks(layer):
+        for tile in plan.tiles:
+            rows, keys, causal = tile
             parts = q[:, :, rows], k[:, :, keys], v[:, :, keys]
-            if bias is None:
+            if _takes_fused_kernel(tile, layer, q):
                 part, part_lse = kernels.flash_cpu(*parts, layer.scale, causal)
             else:
-                part, part_lse = (x.flatten(1, 2) for x in attend(*_grouped(k, *parts), layer=layer, bias=bias))
+                part, part_lse = _by_kv_head(attend, parts, layer, plan.bias(tile, layer))
+                part, part_lse = part.view(parts[0].shape), part_lse.view(parts[0].shape[:3])
             if causal:
                 out[:, :, rows], lse[:, :, rows] = part, part_lse
             else:
                 so_far = lse[:, :, rows]
                 merge(out[:, :, rows], so_far, part, part_lse)
                 torch.logaddexp(so_far, part_lse, out=so_far)
-        ctx.save_for_backward(q, k, v, result, lse)
+        result = result.to(given[2].dtype)
+        ctx.save_for_backward(*given, result, lse)
         ctx.plan, ctx.layer = plan, layer
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        grad, out = grad.transpose(1, 2), out.transpose(1, 2)
+        q, k, v, out, lse = (x.float() for x in ctx.saved_tensors)
+        grad, out, layer = grad.float().transpose(1, 2), out.transpose(1, 2), ctx.layer
         dq, dk, dv = map(torch.zeros_like, (q, k, v))
-        for (rows, keys, causal), bias in ctx.plan.blocks(ctx.layer):
+        for tile in ctx.plan.tiles:
+            rows, keys, causal = tile
             parts = grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], lse[:, :, rows]
-            if bias is None:
-                shares = kernels.flash_cpu_backward(*parts, ctx.layer.scale, causal)
+            if _takes_fused_kernel(tile, layer, q):
+                shares: Any = kernels.flash_cpu_backward(*parts, layer.scale, causal)
             else:
-                shares = _attend_backward(*_grouped(k, *parts), layer=ctx.layer, bias=bias)
+                shares = _by_kv_head(attend_backward, parts, layer, ctx.plan.bias(tile, layer))
             for total, share in zip((dq[:, :, rows], dk[:, :, keys], dv[:, :, keys]), shares, strict=True):
-                total += share
+                total += share.view(total.shape)
         return dq, dk, dv, None, None
 
 
-def _grouped(k: Tensor, *tensors: Tensor) -> Any:
-    """Split the heads into ``[kv heads, queries per kv head]``; keys and values then broadcast."""
-    return [x.unflatten(1, (k.shape[1], -1)) for x in tensors]
+def _takes_fused_kernel(tile: Block, layer: Layer, q: Tensor) -> bool:
+    pairs = (tile.queries.stop - tile.queries.start) * (tile.keys.stop - tile.keys.start)
+    plain = q.is_cpu and layer.window is None and layer.softcap is None
+    return plain and (tile.causal or pairs < _WORTH_PRODUCTS or not kernels.prefers_onednn(q))
 
 
-def _attend_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, layer: Layer, bias: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    scores = attention_scores(q, k, layer)
-    weights = (scores + bias - lse[..., None]).exp_()
-    d_scores = (grad @ v.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(layer.scale)
-    if layer.softcap is not None:
-        d_scores *= 1 - (scores / layer.softcap).square()
-    return (d_scores @ k).flatten(1, 2), (d_scores.mT @ q).sum(2), (weights.mT @ grad).sum(2)
+def _by_kv_head(function: Any, parts: Sequence[Tensor], layer: Layer, bias: Tensor | None) -> Sequence[Tensor]:
+    """Call ``function`` with each kv head's queries as one matrix: on a CPU a head at a time, to stay in the cache."""
+    heads = min(x.shape[1] for x in parts)
+    folded = [x.contiguous().view(heads, -1, *x.shape[3:]) for x in parts]
+    bias = None if bias is None else bias.repeat(parts[0].shape[1] // heads, 1)
+    if not parts[0].is_cpu:
+        return function(*folded, layer, bias)
+    return [torch.stack(x) for x in zip(*(function(*head, layer, bias) for head in zip(*folded)))]  # noqa: B905

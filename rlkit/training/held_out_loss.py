@@ -38,7 +38,7 @@ class HeldOutLoss:
         """``loss``, and the mean of each of the objective's metrics but its extremes."""
         objective, loss = self.objective, 0.0
         values: dict[str, list[Tensor]] = defaultdict(list)
-        for _, part in micro_batches(self.batch, objective.model.backbone, self.token_budget, objective.unit):
+        for _, part, _ in micro_batches(self.batch, objective.model.backbone, self.token_budget, objective.unit):
             output = objective(part)
             loss += sum(float(term) for name, term in output.items() if name.startswith("loss_"))
             for name, part_values in output["metrics"].items():

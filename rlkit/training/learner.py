@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
 import math
 from collections import defaultdict
@@ -71,9 +73,8 @@ class Learner:
         if ranks.join():
             if optimizer is not None:
                 raise InputError("Under torchrun the learner makes the optimiser: sharding replaces the weights.")
-            for module in list(objective.modules()):
-                if hasattr(module, "backbone"):
-                    sharding.shard(module)
+            for model in self._models():
+                sharding.shard(model)
             sharding.copy_from_first(self._weights().values())
         self._given_optimizer, self._given_budget = optimizer is not None, token_budget
         if optimizer is None:
@@ -139,6 +140,9 @@ class Learner:
         self.steps, self._bad_updates = state["steps"], state["bad_updates"]
         self.token_budget = min(filter(None, (self._given_budget, state["lowered_budget"])), default=None)
 
+    def _models(self) -> list[Any]:
+        return [module for module in self.objective.modules() if hasattr(module, "backbone")]
+
     def _weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.objective.named_parameters() if weight.requires_grad}
 
@@ -196,7 +200,7 @@ class Learner:
             try:
                 return work(batch)
             except torch.OutOfMemoryError as error:
-                budget = self.token_budget or default_token_budget(self.objective.model.backbone, batch)
+                budget = self.token_budget or default_token_budget(self.objective.model.backbone, batch, trunks=True)
                 if budget <= batch["length"].max():
                     raise RunError(
                         f"One row of {int(batch['length'].max())} tokens does not fit in memory. "
@@ -213,23 +217,30 @@ class Learner:
         values: _Values = defaultdict(list)
         losses: _Values = defaultdict(list)
         # Rows without a gradient are still scored, so that the metrics cover the whole batch.
-        for backward, rows in ((True, learns), (False, ~learns)):
-            if not rows.any():
+        for backward, mask in ((True, learns), (False, ~learns)):
+            if not mask.any():
                 continue
-            chosen = batch if rows.all() else batch[rows]
-            for own, part in sharding.own_passes(chosen, objective.model.backbone, self.token_budget, objective.unit):
-                with torch.set_grad_enabled(backward):
-                    output = objective(part)
-                    terms = {name: term for name, term in output.items() if name.startswith("loss_")}
-                    loss = torch.stack(list(terms.values())).sum()
-                if backward:
-                    (loss * 0 if own is None else loss).backward()
-                if own is not None:
-                    for name, term in {"loss": loss, **(terms if len(terms) > 1 else {})}.items():
-                        losses[name].append(term.detach().reshape(1))
-                    for name, part_values in output.get("metrics", {}).items():
-                        values[name].append(part_values)
+            chosen = batch if mask.all() else batch[mask]
+            passes = sharding.own_passes(chosen, objective.model.backbone, self.token_budget, objective.unit, backward)
+            for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
+                with torch.set_grad_enabled(backward), contextlib.ExitStack() as stack:
+                    for backbone in dict.fromkeys(model.backbone for model in self._models()):
+                        stack.enter_context(backbone.accumulate(trunk))
+                    for rows, part, _ in alike:
+                        self._pass(part, rows is not None, losses, values)
         return _joined(values) | {name: [torch.cat(x).sum(0, keepdim=True)] for name, x in _joined(losses).items()}
+
+    def _pass(self, batch: TensorDict, counts: bool, losses: _Values, values: _Values) -> None:
+        output = self.objective(batch)
+        terms = {name: term for name, term in output.items() if name.startswith("loss_")}
+        loss = torch.stack(list(terms.values())).sum()
+        if torch.is_grad_enabled():
+            (loss if counts else loss * 0).backward()
+        if counts:
+            for name, term in {"loss": loss, **(terms if len(terms) > 1 else {})}.items():
+                losses[name].append(term.detach().reshape(1))
+            for name, part in output.get("metrics", {}).items():
+                values[name].append(part)
 
 
 def _joined(values: _Values) -> _Values:

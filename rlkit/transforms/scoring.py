@@ -61,7 +61,7 @@ class CriticValue(Transform):
     def transform(self, batch: TensorDict) -> TensorDict:
         ids, backbone = batch["tokens", "id"], self.critic.backbone
         fields = torch.zeros(len(self.out_keys), *ids.shape)
-        for rows, part in sharding.own_passes(batch, backbone, self.token_budget):
+        for rows, part, _ in sharding.own_passes(batch, backbone, self.token_budget):
             values = torch.stack([field.cpu() for field in self._score(part)])
             if rows is not None:
                 fields[:, rows, : values.shape[2]] = values

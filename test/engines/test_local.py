@@ -87,7 +87,20 @@ def test_a_prefix_is_prefilled_once_and_finished_rows_leave():
     seen, asked = count_inputs(engine), requests()
     engine.generate(asked)
     assert seen[0] == len({tuple(r.prompt[:i]) for r in asked for i in range(1, len(r.prompt))})
-    assert sum(seen[1:]) == sum(request.max_tokens for request in asked)
+    assert 0 <= sum(request.max_tokens for request in asked) - sum(seen[1:]) < 2 * len(asked)
+
+
+@pytest.mark.parametrize("temperature", [0.05, 0.2])
+def test_siblings_are_decoded_once_while_their_tokens_agree(temperature):
+    engine = LocalEngine(tiny_policy())
+    asked = [Request([3, 4, 5 + i % 2], 6, i, Sampling(temperature, ignore_eos=True)) for i in range(24)]
+    seen, drawn = count_inputs(engine), engine.generate(asked)
+    paths = [(*request.prompt, *generation.ids) for request, generation in zip(asked, drawn, strict=True)]
+    distinct = [len({path[: 3 + step] for path in paths}) for step in range(6)]
+    assert distinct[0] < distinct[-1]
+    assert seen[1:] == [count if count <= 0.85 * 24 else 24 for count in distinct]
+    assert max(gap(engine.policy.model, *pair) for pair in zip(asked, drawn, strict=True)) < 2e-3
+    assert [generation.ids for generation in drawn] == [engine.generate([request])[0].ids for request in asked]
 
 
 def test_a_later_turn_computes_only_what_is_new(device):

@@ -35,7 +35,7 @@ def test_blocks_pair_each_query_with_each_ancestor_once(rows, cached):
 def test_micro_batches_keep_units_whole_and_stay_in_budget(budget, unit, shared):
     batch = ragged_batch(groups=5)
     plans = plan_micro_batches(batch, budget, unit=unit, shared=shared)
-    assert sorted(i for plan in plans for i in plan.tolist()) == list(range(len(batch)))
+    assert sorted(i for plan in plans for i in plan) == list(range(len(batch)))
     assert sum(len(batch[unit][plan].unique()) for plan in plans) == len(batch[unit].unique())
     assert (len(plans) == 1) == (budget == 10_000)
     for plan in plans:

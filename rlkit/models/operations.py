@@ -1,0 +1,152 @@
+"""Stock operations in forms that make fewer passes over memory, and keep less of it for the backward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlkit.models import kernels
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Linear.apply(x, weight, bias) if kernels.prefers_onednn(x) else F.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return kernels.linear(x, weight, bias).detach()  # As a view, the model could not change it in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return (
+            kernels.linear(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            _d_weight(grad, x) if ctx.needs_input_grad[1] else None,
+            grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _d_weight(grad: Tensor, x: Tensor) -> Tensor:
+    return kernels.outer(grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1]))
+
+
+class RMSNorm(torch.autograd.Function):
+    """The stock form keeps twice the memory and makes twice the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        out, scale = _normalise(x, weight, epsilon, dtype)
+        ctx.save_for_backward(x, weight, scale)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        return *_d_normalise(grad, x, weight, scale, ctx.needs_input_grad[1]), None, None
+
+
+@kernels.fused_on_gpu
+def _normalise(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return (x * scale).mul_(weight).to(dtype), scale
+
+
+@kernels.fused_on_gpu
+def _d_normalise(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> tuple[Tensor, Tensor | None]:
+    unit = x * scale
+    product = grad * unit
+    d_weight = product.flatten(0, -2).sum(0) if trained else None
+    along = product.mul_(weight).mean(-1, keepdim=True)
+    return unit.mul_(-along).addcmul_(grad, weight).mul_(scale).to(x.dtype), d_weight
+
+
+class SwiGLU(torch.autograd.Function):
+    """Keeps only its inputs for the backward pass. Given the next layer's weight, it applies that too."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
+        weight = None if weight is None else weight.to(gate.dtype)
+        ctx.save_for_backward(gate, up, weight)
+        return _gated(gate, up) if weight is None else kernels.linear(_gated(gate, up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        d_gate, d_up, gated = _d_gated(grad if weight is None else kernels.linear(grad, weight.T), gate, up)
+        return d_gate, d_up, _d_weight(grad, gated) if ctx.needs_input_grad[2] else None
+
+
+@kernels.fused_on_gpu
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate).mul_(up)
+
+
+@kernels.fused_on_gpu
+def _d_gated(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The two gradients, and ``_gated`` again."""
+    active = F.silu(gate)
+    return torch.ops.aten.silu_backward(grad, gate).mul_(up), active * grad, active.mul_(up)
+
+
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama's ``apply_rotary_pos_emb``, in two passes over its input where that makes five."""
+    tables = cos.unsqueeze(1), *sin.unsqueeze(1).chunk(2, -1)
+    turn = _Turn.apply if torch.is_grad_enabled() else _turn
+    return turn(q, *tables), turn(k, *tables)
+
+
+def _turn(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int = 1) -> Tensor:
+    out = x * cos
+    (first, second), (new_first, new_second) = x.chunk(2, -1), out.chunk(2, -1)
+    new_first.addcmul_(second, first_sin, value=-sign)
+    new_second.addcmul_(first, second_sin, value=sign)
+    return out
+
+
+class _Turn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *tables: Tensor) -> Tensor:
+        ctx.tables = tables
+        return _turn(x, tables[0], tables[1], tables[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, first_sin, second_sin = ctx.tables
+        return _turn(grad, cos, second_sin, first_sin, -1), None, None, None
+
+
+def can_add_in_place(weight: Tensor) -> bool:
+    """Whether a backward pass that only fills ``grad`` can add to this one itself, unseen by autograd.
+
+    For a table as large as the vocabulary, that saves holding a second one in each pass.
+    """
+    return (
+        weight.requires_grad and weight.is_leaf and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+    )
+
+
+def gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+class Embedding(torch.autograd.Function):
+    """For a weight that ``can_add_in_place``."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.weight, ctx.padding = ids, weight, -1 if padding is None else padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        learns = ctx.ids != ctx.padding
+        gradient(ctx.weight).index_add_(0, ctx.ids[learns], grad[learns])
+        return None, None, None

@@ -1,0 +1,60 @@
+"""A prefix that several micro-batches share, computed once in each direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.models.attention import Attention, Layer
+from rlkit.models.tree import Ids, PrefixTree, common_prefix
+
+
+class Trunk:
+    """The micro-batches read detached copies of the prefix's keys, values and hidden states.
+
+    Their gradients add up in those copies, in fp32. ``backward`` then takes the sums through the prefix's own graph.
+    """
+
+    def __init__(self, tokens: Ids) -> None:
+        self.tokens = tokens
+        self._computed: list[Tensor] = []
+        self._copies: list[Tensor] = []
+
+    def leads_to(self, rows: Sequence[Ids]) -> bool:
+        """Whether each row starts with the prefix, and goes on."""
+        return all(common_prefix(self.tokens, row[:-1]) == len(self.tokens) for row in rows)
+
+    def states(self, run: Callable[[PrefixTree, Callable[[Attention], Attention]], Any]) -> Tensor:
+        """``[tokens, H]``. The first time, ``run`` computes a tree, with its attention wrapped by the given function."""
+        if not self._copies:
+            layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+            def recording(attention: Attention) -> Attention:
+                def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+                    if not self._copies:  # Activation checkpointing calls this again, later.
+                        layers[layer.number] = k, v
+                    return attention(q, k, v, layer)
+
+                return attend
+
+            hidden = run(PrefixTree([self.tokens]), recording)[0][0]
+            self._computed = [*(x for number in sorted(layers) for x in layers.pop(number)), hidden]
+            self._copies = [x.detach().float().requires_grad_(x.requires_grad) for x in self._computed]
+        return self._copies[-1].to(self._computed[-1].dtype)
+
+    def before(self, attention: Attention) -> Attention:
+        """``attention``, with the prefix's keys and values before those that it is given."""
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+            keys, values = self._copies[2 * layer.number : 2 * layer.number + 2]
+            return attention(q, torch.cat([keys.to(k.dtype), k], 2), torch.cat([values.to(v.dtype), v], 2), layer)
+
+        return attend
+
+    def backward(self) -> None:
+        pairs = [(x, copy.grad) for x, copy in zip(self._computed, self._copies, strict=True) if copy.grad is not None]
+        if pairs:
+            torch.autograd.backward([x for x, _ in pairs], [grad.to(x.dtype) for x, grad in pairs])
