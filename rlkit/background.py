@@ -11,7 +11,7 @@ import functools
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -32,21 +32,23 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-@contextlib.contextmanager
-def _no_exit() -> Iterator[None]:
-    """Code that a model wrote may call ``exit()``. That fails the call; it must not end the run as a success."""
-    try:
-        yield
-    except SystemExit as error:
-        raise RuntimeError(f"The call raised {error!r}.") from error
+def failure(error: SystemExit | StopIteration) -> RuntimeError:
+    """An ordinary error in the place of one that a call must not let out.
+
+    Code that a model wrote may call ``exit()``, which would end the run as a success. An asyncio future cannot hold
+    ``StopIteration``, and would never finish.
+    """
+    return RuntimeError(f"The call raised {error!r}.").with_traceback(error.__traceback__)
 
 
 def run_async(awaitable: Awaitable[T]) -> Future[T]:
     """Await on the one event loop that all async envs, tools and rewards share."""
 
     async def wait() -> T:
-        with _no_exit():
+        try:
             return await awaitable
+        except SystemExit as error:
+            raise failure(error) from None
 
     with _starting:
         loop = _loop()
@@ -91,9 +93,10 @@ class Worker:
             assert future is not None
             if future.set_running_or_notify_cancel():
                 try:
-                    with _no_exit():
-                        result = call()
+                    result = call()
                     future.set_result(run_async(result).result() if inspect.isawaitable(result) else result)
+                except (SystemExit, StopIteration) as error:
+                    future.set_exception(failure(error))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -11,6 +11,7 @@ from typing import Any, SupportsFloat
 
 from rlkit import background
 from rlkit.envs.env import Env, Message, Step, Task, TaskSource
+from rlkit.envs.messages import prompt_fault
 from rlkit.errors import InputError
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -112,9 +113,9 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
         for method in ("reset", "step"):
             if not callable(getattr(env, method, None)):
                 raise _Fault(f"{type(env).__name__} has no {method} method. An env has reset(task) and step(message).")
-        prompt = call("reset(task)", env.reset, task)
-        if not prompt or not _are_messages(prompt):
-            raise _Fault(f"reset() must return text or a list of messages with role and content, not {prompt!r:.100}.")
+        prompt = call("reset(task)", env.reset, task.copy())
+        if fault := _message_fault(prompt):
+            raise _Fault(f"reset() must return text or a list of messages with role and content. Its prompt {fault}.")
         _check_tools(getattr(env, "tools", None))
         yield copy.deepcopy(prompt)
         for turn in turns:
@@ -139,8 +140,9 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
 def _check_step(step: Any) -> None:
     if not isinstance(step, Step):
         raise _Fault(f"step() must return a Step, not a {type(step).__name__}. Wrap a Gymnasium-style env in GymEnv.")
-    if not _are_messages(step.messages):
-        raise _Fault(f"Step.messages must be text or a list of messages with role and content: {step.messages!r:.100}.")
+    messages = list(step.messages) if isinstance(step.messages, tuple) else step.messages
+    if messages and (fault := _message_fault(messages)):
+        raise _Fault(f"Step.messages must be text or a list of messages with role and content. It {fault}.")
     if not step.done and not step.messages:
         raise _Fault("A step that is not done gives the model nothing to read. Add a message, or set done=True.")
     if step.reward is not None and not _is_finite(step.reward):
@@ -158,16 +160,11 @@ def _check_tools(tools: Any) -> None:
         raise _Fault("tools must be a list of JSON schemas. Make each with Tool.from_function(f).schema.") from None
 
 
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, str) or (
-        isinstance(value, list | tuple)
-        and all(
-            isinstance(message, Mapping)
-            and message.get("role") in _ROLES
-            and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
-            for message in value
-        )
-    )
+def _message_fault(messages: Any) -> str | None:
+    if (fault := prompt_fault(messages)) or isinstance(messages, str):
+        return fault
+    roles = (message["role"] for message in messages if message["role"] not in _ROLES)
+    return next((f'has the role "{role}", which is not one of {", ".join(_ROLES)}' for role in roles), None)
 
 
 def _is_finite(value: Any) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from rlkit.rewards.rubric import Rubric
@@ -71,6 +72,10 @@ class Task:
     system_prompt: str | None = None
     name: str | None = None
     origin: str = "a task"
+
+    def copy(self) -> Task:
+        """For one episode: its siblings play the same task, and an env may edit the prompt or the row."""
+        return replace(self, prompt=deepcopy(self.prompt), row=deepcopy(self.row))
 
 
 class TaskSource(Protocol):

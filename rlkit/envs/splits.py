@@ -7,10 +7,10 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from rlkit.envs.rows import Row
 from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError
 
-Row = dict[str, Any]
 TEST_SIZE = 200
 _HELD_OUT_ONE_IN = 10
 _PATIENCE = 1000

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlkit.envs.env import Env, Task
-from rlkit.envs.files import PROMPT_COLUMNS, Row, Rows, Source, read_rows
+from rlkit.envs.files import Source, read_rows
+from rlkit.envs.messages import prompt_fault
+from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
 from rlkit.errors import InputError
-from rlkit.rewards.rubric import STANDARD_ARGUMENTS, RewardFunction, Rubric
-
-_ROLE = re.compile("[a-z0-9_-]+")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
+from rlkit.rewards.rubric import Rubric
 
 
 class Tasks:
@@ -48,23 +47,28 @@ class Tasks:
     ) -> None:
         if seed < 0:
             raise InputError(f"The seed must be 0 or more, not {seed}.")
-        rewards = [rewards] if callable(rewards) else rewards
-        self.rubric = rewards if isinstance(rewards, Rubric) else Rubric(rewards) if rewards else None
         self.env, self.system_prompt, self.shuffle, self.seed = env, system_prompt, shuffle, seed
         self.rows = read_rows(source, split)
         self.draws = 0
         self._epoch, self._order = -1, np.arange(0)
-        self._wanted = self.rubric.arguments if self.rubric else set()
-        try:
-            self._names = self._rename(columns or {})
-            self.prompt_column = self._find_prompt(prompt_column)
-            self._check_columns()
-        except InputError as error:
-            raise InputError(f"{self.rows.origin(0)}: {error}") from None
+        self._given_prompt_column, self._given_columns = prompt_column, columns or {}
+        self.set_rewards(rewards)
         key = next((old for old, new in self._names.items() if new == self.prompt_column), None)
         if key is not None:
             for index, row in enumerate(self.rows if isinstance(self.rows, Rows) else [self.rows[0]]):
                 self._check_prompt(row[key], index)
+
+    def set_rewards(self, rewards: Sequence[RewardFunction] | RewardFunction | Rubric) -> None:
+        """Replace the rewards, and match the columns to their arguments."""
+        rewards = [rewards] if callable(rewards) else rewards
+        self.rubric = rewards if isinstance(rewards, Rubric) else Rubric(rewards) if rewards else None
+        self._wanted = self.rubric.arguments if self.rubric else set()
+        try:
+            self._names = self._rename(self._given_columns)
+            self.prompt_column = self._find_prompt(self._given_prompt_column)
+            self._check_columns()
+        except InputError as error:
+            raise InputError(f"{self.rows.origin(0)}: {error}") from None
 
     @property
     def size(self) -> int | None:
@@ -181,25 +185,3 @@ def _folded(name: str) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(f"{name!s:.60}" for name in names[:30]) or "none"
-
-
-def prompt_fault(prompt: Any) -> str | None:
-    """What is wrong with a prompt, if anything."""
-    if isinstance(prompt, str):
-        if not prompt.isascii() and _SURROGATE.search(prompt):
-            return "holds half of a surrogate pair, which no tokenizer reads"
-        return None if prompt.strip() else "is empty"
-    if not isinstance(prompt, list) or not prompt:
-        return "is missing" if prompt is None else f"must be text or a list of messages, not {prompt!r:.80}"
-    for message in prompt:
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            return f'has a message without a "role": {message!r:.80}'
-        if not _ROLE.fullmatch(message["role"]):
-            # Many chat templates drop a message whose role they do not know, without a word.
-            return f'has the role {message["role"]!r:.40}; roles are in plain lower case, such as "user"'
-        content = message.get("content")
-        if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
-            return f'has a message without text as its "content": {message!r:.80}'
-        if isinstance(content, str) and content.strip() and (fault := prompt_fault(content)):
-            return fault
-    return None

@@ -2,8 +2,9 @@
 
 from rlkit.rewards.judge import Judge
 from rlkit.rewards.maths import math_answer
+from rlkit.rewards.reward import RewardFunction, threadsafe
 from rlkit.rewards.reward_model import RewardModel
-from rlkit.rewards.rubric import RewardFunction, Rubric, threadsafe
+from rlkit.rewards.rubric import Rubric
 from rlkit.rewards.rules import exact_match, length_penalty, regex_format, think_format
 from rlkit.rewards.text import completion_text
 

@@ -75,7 +75,8 @@ def _stop() -> None:
 
 
 _reset()
-os.register_at_fork(after_in_child=_reset)
+if hasattr(os, "fork"):  # Windows has no grader, but can use the other rewards.
+    os.register_at_fork(after_in_child=_reset)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -70,7 +70,8 @@ class Judge:
         if missing := [column for column in self.columns if column not in kwargs]:
             raise InputError(f'The judge is to see the column "{missing[0]}", which the data does not have.')
         cases = [
-            {"prompt": _transcript(prompt), "response": reply} | {column: kwargs[column][i] for column in self.columns}
+            {"prompt": _transcript(prompt), "response": reply}
+            | ({"reference": {column: kwargs[column][i] for column in self.columns}} if self.columns else {})
             for i, (prompt, reply) in enumerate(zip(prompts, replies(completions, prompts), strict=True))
         ]
         # Left to itself the client would send $OPENAI_API_KEY, to whatever endpoint this is.

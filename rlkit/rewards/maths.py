@@ -9,7 +9,7 @@ from typing import Any
 from rlkit.rewards.final_answer import final_answers, marked_answers
 from rlkit.rewards.grader import equivalent
 from rlkit.rewards.numbers import same_plain_number
-from rlkit.rewards.rubric import threadsafe
+from rlkit.rewards.reward import threadsafe
 from rlkit.rewards.text import Completion, references, replies
 
 MAX_ANSWER_CHARACTERS = 1_000

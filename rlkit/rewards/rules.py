@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlkit.errors import InputError
-from rlkit.rewards.rubric import RewardFunction
+from rlkit.rewards.reward import RewardFunction
 from rlkit.rewards.text import Completion, completion_text, references, replies
 
 

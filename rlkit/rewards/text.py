@@ -36,6 +36,11 @@ def without_reasoning(text: str) -> str:
     return "".join(kept) + ("" if inside else text[start:])
 
 
+def reply(message: Mapping[str, Any]) -> str:
+    """What a message says outside its reasoning."""
+    return without_reasoning(message_text(message))
+
+
 def replies(completions: Sequence[Completion], prompts: Sequence[Any] | None = None) -> list[str]:
     """What each completion says outside its reasoning, given that a text prompt may end by opening a block."""
     texts = []

@@ -53,6 +53,8 @@ def test_a_sound_env_has_no_faults_and_is_closed_and_the_tasks_stay_where_they_w
         (changed(__init__=lambda self, size: None), "Making the env with no arguments raised TypeError"),
         (changed(step=None), "no step method"),
         (changed(reset=lambda self, task: ("Go.", {})), "reset() must return text"),
+        (changed(reset=lambda self, task: ({"role": "user", "content": "Go."},)), "reset() must return text"),
+        (stepping(Step([{"role": "human", "content": "x"}])), 'role "human"'),
         (changed(tools=[print]), "JSON schemas"),
         (changed(lock=threading.Lock()), "another process"),
         (stepping(("seen", 0, False, False, {})), "GymEnv"),
@@ -71,6 +73,16 @@ def test_a_sound_env_has_no_faults_and_is_closed_and_the_tasks_stay_where_they_w
 def test_each_fault_is_named(env, fault):
     faults = check_env(env)
     assert faults and all(fault in found for found in faults)
+
+
+def test_an_env_may_edit_its_task_as_it_may_in_a_run():
+    def reset(self, task):
+        self.count = task.row["starts"].pop()
+        task.prompt.append({"role": "user", "content": "Go."})
+        return task.prompt
+
+    rows = [{"prompt": [{"role": "system", "content": "Count."}], "starts": [1]}]
+    assert check_env(Tasks(rows, env=changed(reset=reset))) == []
 
 
 def test_a_hanging_env_is_reported():

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from rlkit.envs import files
 from rlkit.envs.files import read_rows
+from rlkit.envs.rows import MAX_ROW_CHARACTERS
 from rlkit.errors import InputError, RunError
 
 ROWS = [
@@ -124,7 +124,7 @@ def test_long_rows_are_read_up_to_the_limit(read):
     for name, write in [("a.csv", table), ("a.jsonl", lines)]:
         assert len(read(name, write([{"a": "x" * 1_000_000, "b": "1"}]))[0]["a"]) == 1_000_000
         with pytest.raises(InputError, match=r"line \d: the row is longer"):
-            read(name, write([{"a": "x" * (files.MAX_ROW_CHARACTERS + 1), "b": "1"}]))
+            read(name, write([{"a": "x" * (MAX_ROW_CHARACTERS + 1), "b": "1"}]))
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():
@@ -167,7 +167,7 @@ def test_a_hub_id_carries_its_config_and_split(tmp_path, monkeypatch):
 
 
 def test_an_iterator_too_long_to_keep_says_how_to_repeat_it(monkeypatch):
-    monkeypatch.setattr(files, "MAX_REPLAYED_ROWS", 2)
+    monkeypatch.setattr("rlkit.envs.rows.MAX_REPLAYED_ROWS", 2)
     stream = read_rows(iter("abc"))
     assert [stream[i]["prompt"] for i in range(3)] == ["a", "b", "c"]
     with pytest.raises(RunError, match="generator function"):

@@ -66,7 +66,11 @@ def test_the_request_holds_criteria_and_named_columns_but_no_reasoning(server):
     [(path, _, body, case)] = server.requests
     assert (path, body["model"], body["temperature"]) == ("/v1/chat/completions", "m", 0)
     assert "It rhymes." in body["messages"][0]["content"]
-    assert case == {"prompt": "p", "response": "Score: 5", "answer": 4}
+    assert case == {"prompt": "p", "response": "Score: 5", "reference": {"answer": 4}}
+
+
+def test_a_column_named_response_is_not_graded_in_the_completions_place(server):
+    assert grade(Judge(server.url, "m", columns=["response"]), ["Score: 2"], response=["Score: 10"]) == [0.2]
 
 
 def test_a_key_is_sent_only_when_asked_for(server, monkeypatch):

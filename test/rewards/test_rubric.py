@@ -3,6 +3,7 @@ import contextlib
 import functools
 import math
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,31 @@ def test_a_failed_call_leaves_the_group_unscored_and_keeps_its_error(kind, error
     assert same(scores.total, [nan] * 3) and repr(scores.errors["reward"]) == repr(error)
 
 
+@pytest.mark.parametrize("kind", [lambda f: f, threadsafe, as_async])
+@pytest.mark.parametrize("reward", [lambda completions: sys.exit(0), lambda completions: next(iter(()))])
+def test_a_reward_that_exits_or_runs_out_fails_its_call_at_once(kind, reward):
+    (error,) = score([kind(functools.partial(reward))], timeout=5).errors.values()
+    assert isinstance(error, RuntimeError | StopIteration)
+
+
+def test_a_signal_that_stops_the_run_is_not_a_failed_call():
+    with pytest.raises(SystemExit, match="143"):
+        score([lambda completions: sys.exit(128 + signal.SIGTERM)])
+
+
+def test_no_reward_takes_the_name_of_another_or_of_the_envs_own():
+    def env(completions):
+        return [1, 1, 1]
+
+    assert list(score([env, returning([0] * 3), returning([0] * 3)]).parts) == ["env_0", "<lambda>", "<lambda>_2"]
+
+
+def test_plain_calls_start_no_thread_each(monkeypatch):
+    score([returning([1, 2, 3])])
+    monkeypatch.setattr(threading, "Thread", None)
+    assert score([returning([1, 2, 3])]).total == [1, 2, 3]
+
+
 def sleeps(completions):
     time.sleep(3)
 
@@ -81,6 +107,14 @@ def cancels_the_alarm(completions):
 def test_an_overdue_call_fails(reward):
     scores = score([reward], timeout=0.05)
     assert same(scores.total, [nan] * 3) and "--reward_timeout" in str(*scores.errors.values())
+
+
+def test_a_reward_that_runs_a_rubric_keeps_its_own_time_limit():
+    def outer(completions):
+        score([returning([1, 2, 3])])
+        cancels_the_alarm(completions)
+
+    assert isinstance(score([outer], timeout=0.2).errors["outer"], TimeoutError)
 
 
 def test_off_the_main_thread_a_hung_reward_does_not_block_later_calls():

@@ -10,7 +10,7 @@ from rlkit.envs.adapters.seeds import seed_of, seeded_tasks
 from rlkit.envs.env import Message, Step, Task
 from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError, import_extra
-from rlkit.rewards.text import replies
+from rlkit.rewards.text import reply
 
 
 class GymEnv:
@@ -49,7 +49,7 @@ class GymEnv:
 
     def step(self, message: Message) -> Step:
         try:
-            action = self.parse_action(replies([[message]])[0].strip())
+            action = self.parse_action(reply(message).strip())
             if (
                 not isinstance(action, str)
                 and hasattr(self.env, "action_space")

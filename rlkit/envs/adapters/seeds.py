@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rlkit.envs.env import Env, Task
-from rlkit.envs.splits import Row, as_tasks, generate
+from rlkit.envs.rows import Row
+from rlkit.envs.splits import as_tasks, generate
 from rlkit.envs.tasks import Tasks
 
 

@@ -13,7 +13,7 @@ from rlkit.envs.adapters.seeds import seed_of, seeded_tasks
 from rlkit.envs.env import Message, Step, Task
 from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError, RunError, import_extra
-from rlkit.rewards.text import replies
+from rlkit.rewards.text import reply
 
 _GLOBAL_RANDOM = threading.Lock()
 
@@ -50,7 +50,7 @@ class TextArenaEnv:
         return self._news()
 
     def step(self, message: Message) -> Step:
-        if self._move(replies([[message]])[0].strip()) or self._opponent_ends_it():
+        if self._move(reply(message).strip()) or self._opponent_ends_it():
             rewards, _ = self.env.close()
             return Step(reward=float(rewards[self._seat]) if rewards else None, done=True)
         return Step(self._news())

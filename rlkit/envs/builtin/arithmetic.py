@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from rlkit.envs.splits import Row, as_tasks, generate
+from rlkit.envs.rows import Row
+from rlkit.envs.splits import as_tasks, generate
 from rlkit.envs.tasks import Tasks
 from rlkit.rewards.text import replies
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlkit.envs.builtin.arithmetic import right_number
-from rlkit.envs.splits import Row, as_tasks, generate
+from rlkit.envs.rows import Row
+from rlkit.envs.splits import as_tasks, generate
 from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools import TOOLS
 from rlkit.envs.tools.tool_env import ToolEnv

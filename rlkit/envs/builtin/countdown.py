@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rlkit.envs.splits import Row, as_tasks, generate
+from rlkit.envs.rows import Row
+from rlkit.envs.splits import as_tasks, generate
 from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools.calculator import evaluate
 from rlkit.envs.tools.tool import ToolError

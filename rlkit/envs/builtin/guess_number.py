@@ -8,10 +8,11 @@ from typing import Any
 
 from rlkit.envs.builtin.arithmetic import last_number
 from rlkit.envs.env import Message, Step, Task
-from rlkit.envs.splits import Row, as_tasks, generate
+from rlkit.envs.rows import Row
+from rlkit.envs.splits import as_tasks, generate
 from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError
-from rlkit.rewards.text import replies
+from rlkit.rewards.text import reply
 
 
 class GuessNumber:
@@ -25,7 +26,7 @@ class GuessNumber:
         return str(task.prompt)
 
     def step(self, message: Message) -> Step:
-        guess = last_number(replies([[message]])[0])
+        guess = last_number(reply(message))
         self.turns_left -= 1
         if guess == self.secret or self.turns_left == 0:
             return Step(reward=float(guess == self.secret), done=True)

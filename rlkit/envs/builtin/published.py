@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlkit.envs.builtin.unit_tests import unit_test_reward
-from rlkit.envs.files import PROMPT_COLUMNS, Rows, Source, read_rows
-from rlkit.envs.splits import Row, as_tasks, held_out, is_train
+from rlkit.envs.files import Source, read_rows
+from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
+from rlkit.envs.splits import as_tasks, held_out, is_train
 from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.errors import InputError
@@ -17,14 +18,14 @@ _BOXED = "Reason step by step, and put the final answer in \\boxed{}."
 _QUESTION = (*PROMPT_COLUMNS, "text")
 
 
-def gsm8k(split: str = "train", seed: int = 0, *, data: Source | None = None, test_data: Source | None = None) -> Tasks:
+def gsm8k(split: str = "train", seed: int = 0, *, data: Source | None = None, eval_data: Source | None = None) -> Tasks:
     """Grade-school word problems (Cobbe et al., 2021)."""
-    return _maths(_read("openai/gsm8k:main", split, data, test_data), split, seed)
+    return _maths(_read("openai/gsm8k:main", split, data, eval_data), split, seed)
 
 
-def math(split: str = "train", seed: int = 0, *, data: Source | None = None, test_data: Source | None = None) -> Tasks:
+def math(split: str = "train", seed: int = 0, *, data: Source | None = None, eval_data: Source | None = None) -> Tasks:
     """Competition problems from MATH (Hendrycks et al., 2021)."""
-    return _maths(_read("DigitalLearningGmbH/MATH-lighteval", split, data, test_data), split, seed)
+    return _maths(_read("DigitalLearningGmbH/MATH-lighteval", split, data, eval_data), split, seed)
 
 
 def code(
@@ -32,7 +33,7 @@ def code(
     seed: int = 0,
     *,
     data: Source | None = None,
-    test_data: Source | None = None,
+    eval_data: Source | None = None,
     timeout: float = 10.0,
 ) -> Tasks:
     """Python functions against unit tests, by default those of MBPP (Austin et al., 2021).
@@ -41,7 +42,7 @@ def code(
     """
     reward = unit_test_reward(Sandbox(timeout=timeout))
     rows = []
-    for origin, row in _read("google-research-datasets/mbpp:full", split, data, test_data):
+    for origin, row in _read("google-research-datasets/mbpp:full", split, data, eval_data):
         prompt, tests = _cell(origin, row, _QUESTION), _cell(origin, row, ("tests", "test_list"))
         tests = [tests] if isinstance(tests, str) else tests
         try:
@@ -63,17 +64,17 @@ def _maths(found: Sequence[tuple[str, Row]], split: str, seed: int) -> Tasks:
     return as_tasks(rows, split, seed, rewards=[math_answer], system_prompt=_BOXED)
 
 
-def _read(hub_id: str, split: str, data: Source | None, test_data: Source | None) -> list[tuple[str, Row]]:
-    """A split's rows, each with its origin. ``data`` without ``test_data`` is divided between the splits."""
-    own = test_data if test_data is not None and not is_train(split) else data
+def _read(hub_id: str, split: str, data: Source | None, eval_data: Source | None) -> list[tuple[str, Row]]:
+    """A split's rows, each with its origin. ``data`` without ``eval_data`` is divided between the splits."""
+    own = eval_data if eval_data is not None and not is_train(split) else data
     rows = read_rows(hub_id, "train" if is_train(split) else "test") if own is None else read_rows(own)
     if not isinstance(rows, Rows):
         raise InputError("A built-in task takes a file or a list, not a stream. Give the stream to Tasks instead.")
     found = [(rows.origin(index), row) for index, row in enumerate(rows)]
-    if data is not None and test_data is None:
+    if data is not None and eval_data is None:
         found = [(at, row) for at, row in found if held_out(_cell(at, row, _QUESTION)) != is_train(split)]
         if not found:
-            raise InputError(f"{rows.name} has too few rows to give a {split} split. Add rows, or pass test_data.")
+            raise InputError(f"{rows.name} has too few rows to give a {split} split. Add rows, or pass eval_data.")
     return found
 
 

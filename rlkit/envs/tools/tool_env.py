@@ -79,43 +79,29 @@ class ToolEnv:
     async def _run(self, name: str, arguments: dict[str, Any]) -> str:
         if name not in self._by_name:
             raise ToolError(f"There is no tool {name}. The tools are: {', '.join(self._by_name)}.")
-        tool = self._by_name[name]
-        call = asyncio.wrap_future(background.submit(_guarded(tool), arguments))
+        try:
+            result = await self._call(self._by_name[name], arguments)
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except (ToolError, InputError, RunError):
+            raise
+        except Exception as error:
+            raise ToolError(f"{type(error).__name__}: {error}") from error
+
+    async def _call(self, tool: Tool, arguments: dict[str, Any]) -> Any:
+        call = asyncio.wrap_future(background.submit(tool.function, **tool.convert(arguments)))
         try:
             done, _ = await asyncio.wait([call], timeout=self.timeout)
         finally:
             call.cancel()
         if not done:
-            raise ToolError(f"{name} gave no result within {self.timeout:g} s.")
+            raise ToolError(f"{tool.name} gave no result within {self.timeout:g} s.")
         try:
-            result = call.result()
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        except (ToolError, InputError, RunError):
-            raise
-        except (Exception, asyncio.CancelledError) as error:
-            raise ToolError(f"{type(error).__name__}: {error}") from error
+            return call.result()
+        except asyncio.CancelledError:  # The tool's own; that of the episode comes out of the wait.
+            raise ToolError(f"{tool.name} was cancelled.") from None
 
     def _reply(self, text: str, address: dict[str, str]) -> Message:
         if (excess := len(text) - self.max_output_chars) > 0:
             head = self.max_output_chars // 2
             text = f"{text[:head]}\n[{excess} characters cut]\n{text[head + excess :]}"
         return {"role": "tool", **address, "content": text.encode(errors="replace").decode()}
-
-
-def _guarded(tool: Tool) -> Callable[[dict[str, Any]], Any]:
-    """Calls a tool, but lets out neither ``SystemExit``, which stops an event loop, nor ``StopIteration``."""
-    stopped = f"{tool.name} stopped without a result."
-
-    def plain(arguments: dict[str, Any]) -> Any:
-        try:
-            return tool.function(**tool.convert(arguments))
-        except (SystemExit, StopIteration):
-            raise ToolError(stopped) from None
-
-    async def awaited(arguments: dict[str, Any]) -> Any:
-        try:
-            return await plain(arguments)
-        except SystemExit:
-            raise ToolError(stopped) from None
-
-    return awaited if background.is_async(tool.function) else plain

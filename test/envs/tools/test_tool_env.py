@@ -114,6 +114,24 @@ def test_a_hanging_tool_times_out_and_an_async_one_is_cancelled():
     release.set()
 
 
+def test_a_cancelled_step_runs_no_further_call():
+    started, cancelled, later = threading.Event(), threading.Event(), threading.Event()
+
+    async def first():
+        started.set()
+        try:
+            await asyncio.sleep(100)
+        finally:
+            cancelled.set()
+
+    def second():
+        later.set()
+
+    step = start(ToolEnv([first, second]), ("first", {}), ("second", {}))
+    assert started.wait(10) and step.cancel() and cancelled.wait(10)
+    assert not later.wait(0.1)
+
+
 def test_a_blocked_tool_holds_up_only_its_episode():
     release = threading.Event()
 

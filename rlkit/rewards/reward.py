@@ -1,0 +1,91 @@
+"""How one reward function is called, and what it must return: TRL's convention."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rlkit import background
+from rlkit.errors import InputError
+
+RewardFunction = Callable[..., Any]
+F = TypeVar("F", bound=RewardFunction)
+
+STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ON_REQUEST = ("messages", "stop_reason")
+"""Given only to a reward that names them, so that ``**kwargs`` holds what it holds in TRL."""
+
+
+def threadsafe(function: F) -> F:
+    """Mark a plain reward function as safe to run in threads, beside sampling and beside itself."""
+    function.threadsafe = True  # type: ignore[attr-defined]
+    return function
+
+
+class Reward:
+    """A reward function with its weight, and what its signature says.
+
+    Attributes:
+        name: Its name in metrics.
+        arguments: The arguments that it names.
+        concurrent: Whether it may run beside sampling.
+    """
+
+    def __init__(self, function: RewardFunction, weight: float) -> None:
+        if not callable(function):
+            raise InputError(f"A reward must be a function, not {function!r}.")
+        layers = [function]
+        while isinstance(layers[-1], functools.partial):
+            layers.append(layers[-1].func)
+        self.function, self.weight = function, weight
+        self.name: str = getattr(layers[-1], "__name__", type(layers[-1]).__name__)
+        self.concurrent = background.is_async(function) or any(getattr(f, "threadsafe", False) for f in layers)
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in named):
+            raise InputError(f'Rewards are called by keyword. Remove the "/" from the signature of {self.name}.')
+        self.arguments = {p.name for p in named}
+        self._required = [p.name for p in named if p.default is p.empty]
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def check(self, columns: Sequence[str]) -> None:
+        for argument in self._required:
+            if argument not in (*STANDARD_ARGUMENTS, *_ON_REQUEST, *columns):
+                raise InputError(
+                    f'The reward {self.name} needs "{argument}", which is not a column of the data '
+                    f"(other columns: {', '.join(columns) or 'none'}) nor one of {', '.join(STANDARD_ARGUMENTS)}. "
+                    "Rename the argument or the column."
+                )
+
+    def select(self, arguments: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
+        """The arguments that it takes. Lists are copies, so that a reward cannot edit the batch."""
+        return {
+            name: _copy(name, value)
+            for name, value in arguments.items()
+            if name in self.arguments or (self._takes_all and (name in columns or name not in _ON_REQUEST))
+        }
+
+    def values(self, result: Any, size: int) -> list[float]:
+        """What it returned for ``size`` completions, with NaN where it gave no score."""
+        try:
+            if isinstance(result, str | Mapping):
+                raise TypeError
+            values = [math.nan if value is None else float(value) for value in result]
+        except (TypeError, ValueError):
+            raise InputError(
+                f"The reward {self.name} must return a list with a number or None per completion. "
+                f"It returned {result!r:.200}."
+            ) from None
+        if len(values) != size:
+            raise InputError(f"The reward {self.name} returned {len(values)} values for {size} completions.")
+        return [value if math.isfinite(value) else math.nan for value in values]
+
+
+def _copy(name: str, value: Any) -> Any:
+    if name == "completion_ids":  # deepcopy would visit every id.
+        return [list(ids) for ids in value]
+    return copy.deepcopy(value) if isinstance(value, list) else value
