@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -14,8 +11,7 @@ from rlkit.errors import InputError
 from rlkit.report import curves
 from rlkit.report.logs import Log, Record, as_text, number_or_none
 from rlkit.report.rollouts import index_evaluations, index_training, read_groups
-
-_RUN_VERSION = 1
+from rlkit.run_folder import RunFolder
 
 
 def read_run(folder: Path, budget: int) -> Record:
@@ -27,11 +23,7 @@ def read_run(folder: Path, budget: int) -> Record:
         inside = sorted(str(path.parent) for path in folder.glob("*/run.json"))
         remedy = f"Name the runs inside it, such as {inside[-1]}." if inside else "Name the --output_dir of a run."
         raise InputError(f"{folder} is not the folder of a run: it has no run.json. {remedy}")
-    about, config = _mapping(folder / "run.json", json.loads), _mapping(folder / "config.yaml", yaml.safe_load)
-    if (version := about.get("version", _RUN_VERSION)) != _RUN_VERSION:
-        raise InputError(
-            f"{folder / 'run.json'} has version {version!r}, and this rlkit reads {_RUN_VERSION}. Upgrade."
-        )
+    recipe, config = RunFolder(folder).saved_recipe(), _config(folder / "config.yaml")
     metrics_log, eval_log, rollouts_log = (Log(folder / f"{name}.jsonl") for name in ("metrics", "eval", "rollouts"))
     held_out_logs = {
         int(match[1]): Log(path)
@@ -53,7 +45,7 @@ def read_run(folder: Path, budget: int) -> Record:
         if kept
     ]
     return {
-        "recipe": as_text(about.get("recipe", "")),
+        "recipe": recipe or "",
         "config": {as_text(name): as_text(value) for name, value in config.items()},
         "step": metrics[-1]["step"] if metrics else 0,
         "max_steps": number_or_none(config.get("max_steps")),
@@ -71,9 +63,9 @@ def read_run(folder: Path, budget: int) -> Record:
     }
 
 
-def _mapping(path: Path, parse: Callable[[bytes], Any]) -> Record:
+def _config(path: Path) -> Record:
     try:
-        value = (parse(path.read_bytes()) if path.exists() else None) or {}
+        value = (yaml.safe_load(path.read_bytes()) if path.exists() else None) or {}
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read. Mend it, or move it away.\n{error}") from error
     if not isinstance(value, dict):

@@ -33,7 +33,7 @@ def write_report(folders: Folder | Sequence[Folder], output: Folder | None = Non
         output: An ``.html`` file. By default, ``report.html`` in the first folder.
     """
     given = [folders] if isinstance(folders, str | os.PathLike) else folders
-    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in given))
+    paths = list(dict.fromkeys(Path(os.path.abspath(os.path.expanduser(folder))) for folder in given))
     if not paths:
         raise InputError("A report needs the folder of at least one run.")
     output = Path(output or paths[0] / "report.html")

@@ -126,8 +126,8 @@ def test_a_record_of_any_shape_gives_strict_json_with_text_for_text(tmp_path_fac
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("run.json", '{"version": 2}', "version 2"),
-        ("run.json", "{", "run.json cannot be read"),
+        ("run.json", '{"version": 2, "recipe": "grpo"}', "run format 2"),
+        ("run.json", "{", "run.json is damaged"),
         ("config.yaml", "a: [", "config.yaml cannot be read"),
         ("config.yaml", "- a", "must map names"),
     ],
