@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import rlkit
-from rlkit.cli.config import OnlineConfig
-from rlkit.cli.config.base import PATH
+from rlkit.cli.config import PATH, OnlineConfig
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

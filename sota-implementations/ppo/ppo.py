@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import rlkit
-from rlkit.cli.config import PolicyGradientConfig
-from rlkit.cli.config.base import PATH
+from rlkit.cli.config import PATH, PolicyGradientConfig
 
 
 @dataclass(kw_only=True)
@@ -36,8 +35,7 @@ class Config(PolicyGradientConfig):
     def build_critic(self, policy: rlkit.Policy) -> rlkit.ValueHead | rlkit.ScalarModel:
         if self.critic_model is None:
             return rlkit.ValueHead(policy)
-        options = self.model_options()
-        critic = rlkit.ScalarModel.from_pretrained(self.critic_model, device=self.device, dtype=self.dtype, **options)
+        critic = self.build_scalar_model(self.critic_model)
         self.same_tokens(policy, critic, "--critic_model")
         for weight in critic.head.parameters():  # A random head would drown the first steps' rewards.
             weight.detach().zero_()

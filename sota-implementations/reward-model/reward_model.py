@@ -24,14 +24,9 @@ class Config(ConversationConfig):
 
 
 def main(config: Config) -> None:
-    from transformers import set_seed
-
     pairs, held_out = config.build_conversations()
     with config.build_run() as run:
-        set_seed(config.seed)
-        model = rlkit.ScalarModel.from_pretrained(
-            config.model, device=config.device, dtype=config.dtype, **config.model_options()
-        )
+        model = config.build_scalar_model(config.model)
         collector = config.build_collector(pairs, model)
         loss = rlkit.BradleyTerryLoss(model, center_rewards_coefficient=config.center_rewards_coefficient)
         learner = config.build_learner(loss)

@@ -88,6 +88,17 @@ def test_a_saved_config_works_from_another_folder(tmp_path):
     assert not config.resume
 
 
+def test_a_name_is_saved_as_a_name_beside_a_folder_that_is_so_called(tmp_path):
+    for name in ("code", "python", "exact_match", "easy", "model"):
+        Path(name).mkdir()
+    Path("rows.csv").touch()
+    flags = ["--env", "code", "--tools", "python", "--reward", "exact_match", "--model", "model"]
+    config = parse_file(parse(*flags, "--env_options", "{level: easy, a: rows.csv, b: ./easy}").as_yaml())
+    assert (config.env, config.tools, config.reward) == ("code", ["python"], ["exact_match"])
+    assert config.env_options == {"level": "easy", "a": f"{tmp_path}/rows.csv", "b": f"{tmp_path}/easy"}
+    assert config.model == f"{tmp_path}/model"
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

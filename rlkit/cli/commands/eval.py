@@ -14,12 +14,9 @@ class Config(ModelConfig, RolloutConfig, EngineConfig):
     """For eval.jsonl and the completions; a fresh folder under runs/ by default."""
     num_generations: int = 1
     """Episodes for each prompt. pass@k is reported up to this k."""
-    eval_prompts: int | None = None
-    """Use only the first so many prompts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "eval_prompts")
         self.only_with(False, "a recipe; here, use --data and --split", "eval_data", "eval_split")
 
     @property
@@ -29,7 +26,7 @@ class Config(ModelConfig, RolloutConfig, EngineConfig):
 
 def main(config: Config) -> None:
     tasks, held_out = config.build_tasks()
-    chosen = config.first_prompts(held_out or tasks, config.eval_prompts)
+    chosen = config.to_evaluate(held_out or tasks)
     with (
         rlkit.Run(config.output_dir, recipe=config.recipe, config=config.as_yaml()) as run,
         config.build_engine(config.build_policy()) as engine,

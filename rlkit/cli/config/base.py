@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,16 @@ import yaml
 
 from rlkit.errors import InputError
 
-PATH = {"path": True}
-"""Field metadata: the value may name a file, or be ``file.py:name``. The saved config has it as an absolute path."""
+
+def _looks_like_path(value: str) -> bool:
+    paths = (value, value.rpartition(":")[0])
+    return any((os.path.dirname(path) or os.path.splitext(path)[1]) and os.path.exists(path) for path in paths)
+
+
+PATH = {"path": os.path.exists}
+"""Field metadata: the value may name a file or a folder. The saved config has it as an absolute path."""
+NAME_OR_PATH = {"path": _looks_like_path}
+"""The same, or ``file.py:name``. A bare word, such as ``code``, is a name even beside a folder that is so called."""
 ONCE = {"once": True}
 """Field metadata: the flag is about this start of the run, and is not in the saved config."""
 
@@ -38,6 +47,11 @@ class BaseConfig:
             if (value := getattr(self, name)) is not None and not least <= value < float("inf"):
                 raise InputError(f"--{name} must be at least {least:g}, not {value}.")
 
+    def fractions(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"--{name} must be from 0 to 1, not {getattr(self, name)}.")
+
     def only_with(self, applies: object, condition: str, *names: str) -> None:
         """A flag that cannot apply is an error. Its default, in the dataclass, does not count as given."""
         for field in dataclasses.fields(self):
@@ -45,12 +59,15 @@ class BaseConfig:
             if not applies and field.name in names and getattr(self, field.name) != default:
                 raise InputError(f"--{field.name} applies only with {condition}.")
 
+    def values(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
     def as_yaml(self) -> str:
         """Every flag, such that ``--config`` repeats the run from any folder."""
         values = dataclasses.asdict(self)
         for field in dataclasses.fields(self):
-            if field.metadata.get("path"):
-                values[field.name] = _absolute(values[field.name])
+            if is_path := field.metadata.get("path"):
+                values[field.name] = _absolute(values[field.name], is_path)
             elif field.metadata.get("once"):
                 del values[field.name]
         return yaml.dump(values, Dumper=_Dumper, allow_unicode=True)
@@ -63,11 +80,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._]+[eE][-+]?\d+$"), "-+.0123456789")
 
 
-def _absolute(value: Any) -> Any:
+def _absolute(value: Any, is_path: Callable[[str], bool]) -> Any:
     if isinstance(value, list):
-        return [_absolute(item) for item in value]
+        return [_absolute(item, is_path) for item in value]
     if isinstance(value, dict):
-        return {key: _absolute(item) for key, item in value.items()}
-    if isinstance(value, str) and any(os.path.exists(path) for path in (value, value.rpartition(":")[0])):
-        return os.path.abspath(value)
-    return value
+        return {key: _absolute(item, is_path) for key, item in value.items()}
+    return os.path.abspath(value) if isinstance(value, str) and is_path(value) else value

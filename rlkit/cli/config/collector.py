@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass, field
 
 import rlkit
@@ -27,8 +28,6 @@ class CollectorConfig(RolloutConfig, EngineConfig):
     """How often in a row a worker is restarted without finishing anything."""
     worker_timeout: float = 600.0
     """Seconds after which a Ray worker, or an engine that runs ahead, counts as hung."""
-    eval_prompts: int | None = None
-    """Evaluate on only the first so many held-out prompts."""
     eval_num_generations: int = 1
     """Episodes for each held-out prompt."""
     eval_temperature: float | None = None
@@ -38,24 +37,19 @@ class CollectorConfig(RolloutConfig, EngineConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "prompts_per_step", "eval_prompts", "eval_num_generations", "eval_max_completion_length")
+        self.at_least(1, "prompts_per_step", "eval_num_generations", "eval_max_completion_length")
         self.at_least(0, "refills", "eval_temperature", "max_staleness", "ray_workers", "ray_max_restarts")
         self.at_least(1e-3, "worker_timeout")
         self.only_with(self.ray_workers, "--ray_workers", "ray_address", "ray_resources", "ray_max_restarts")
         self.only_with(self.ray_workers or self.max_staleness, "--ray_workers or --max_staleness", "worker_timeout")
         if self.temperature == 0:
             raise InputError("--temperature must be above 0: greedy samples have nothing to learn from.")
-        evaluating = (
-            "eval_steps",
-            "eval_prompts",
-            "eval_num_generations",
-            "eval_temperature",
-            "eval_max_completion_length",
-        )
-        self.only_with(self.eval_data or self.eval_split or not self.data, "--eval_data", *evaluating)
+        self.only_with_held_out("eval_num_generations", "eval_temperature", "eval_max_completion_length")
+        if "LOCAL_RANK" in os.environ and (self.ray_workers or self.engine == "vllm"):
+            raise InputError("Under torchrun, --ray_workers and --engine vllm do not work. Use --engine vllm-server.")
 
     def build_collector(self, tasks: rlkit.envs.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
-        settings = self.rollout_settings() | {"prompts_per_step": self.prompts_per_step, "refills": self.refills}
+        settings = self.rollout_settings() | self.values("prompts_per_step", "refills")
         if not (self.ray_workers or self.max_staleness):
             return rlkit.Collector(tasks, self.build_engine(policy), **settings)
         settings |= {"max_staleness": self.max_staleness, "timeout": self.worker_timeout}
@@ -79,4 +73,4 @@ class CollectorConfig(RolloutConfig, EngineConfig):
             name: getattr(self, f"eval_{name}") for name in ("num_generations", "temperature", "max_completion_length")
         }
         settings = self.rollout_settings() | {name: value for name, value in own.items() if value is not None}
-        return rlkit.Evaluator(self.first_prompts(tasks, self.eval_prompts), collector.engine, **settings)
+        return rlkit.Evaluator(self.to_evaluate(tasks), collector.engine, **settings)

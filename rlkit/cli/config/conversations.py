@@ -1,31 +1,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import rlkit
-from rlkit.cli.config.base import PATH
+from rlkit.cli.config.data import DataConfig
 from rlkit.cli.config.learner import LearnerConfig
+from rlkit.cli.config.prompts import PromptConfig
 from rlkit.errors import InputError
 
 
 @dataclass(kw_only=True)
-class ConversationConfig(LearnerConfig):
-    data: str | None = field(default=None, metadata=PATH)
-    """The conversations: a JSONL, JSON, CSV, TSV or Parquet file, or a hub id. Without it: generated sums."""
-    split: str | None = None
-    """The split of a hub dataset."""
-    eval_data: str | None = field(default=None, metadata=PATH)
-    """Held-out conversations, in the same form."""
-    eval_split: str | None = None
-    """The held-out split of a hub dataset."""
-    eval_prompts: int | None = None
-    """Evaluate on only the first so many held-out rows."""
-    prompt_column: str | None = None
-    """By default the first of prompt, question and problem."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """New names for columns, as {old: new}."""
+class ConversationConfig(LearnerConfig, DataConfig):
     prompts_per_step: int = 8
     """Rows of data in each batch."""
     max_length: int | None = None
@@ -35,9 +22,9 @@ class ConversationConfig(LearnerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "prompts_per_step", "eval_prompts", "max_length")
-        self.only_with(self.data, "--data", "split", "eval_data", "eval_split", "prompt_column", "columns")
-        self.only_with(self.eval_data or self.eval_split or not self.data, "--eval_data", "eval_steps", "eval_prompts")
+        self.at_least(1, "prompts_per_step", "max_length")
+        self.only_with(self.data, "--data", "eval_data")
+        self.only_with_held_out()
 
     def generated(self, split: str) -> list[dict[str, Any]]:
         """The rows of a run without ``--data``."""
@@ -49,13 +36,11 @@ class ConversationConfig(LearnerConfig):
         """The conversations to train on, and any that are held out."""
 
         def read(source: Any, split: str | None = None) -> rlkit.Conversations:
-            names: dict[str, Any] = {"prompt_column": self.prompt_column, "columns": self.columns}
-            return rlkit.Conversations(source, pairs=self.pairs, split=split, seed=self.seed, **names)
+            return rlkit.Conversations(source, pairs=self.pairs, split=split, **self.data_settings())
 
         if not self.data:
             return read(self.generated("train")), read(self.generated("test"))
-        held_out = self.eval_data or (self.eval_split and self.data)
-        return read(self.data, self.split), read(held_out, self.eval_split) if held_out else None
+        return read(self.data, self.split), read(self.held_out_data, self.eval_split) if self.held_out_data else None
 
     def text_settings(self) -> dict[str, Any]:
         """How a conversation becomes tokens."""
@@ -82,15 +67,8 @@ class ConversationConfig(LearnerConfig):
 
 
 @dataclass(kw_only=True)
-class ChatConfig(ConversationConfig):
+class ChatConfig(ConversationConfig, PromptConfig):
     """For a policy, which learns each turn in the context that it would sample it in."""
 
-    system_prompt: str | None = None
-    """Put before each prompt that has no system message."""
-    raw_prompts: bool = False
-    """Give the model a string prompt as it is, and not as a user message."""
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """For the chat template, such as {enable_thinking: false}."""
-
     def text_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ChatConfig.__annotations__}
+        return self.values(*PromptConfig.__annotations__)

@@ -1,13 +1,11 @@
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import rlkit
 from rlkit.cli.config.model import ModelConfig
 from rlkit.cli.config.run import RunConfig
-from rlkit.errors import InputError
 
 
 @dataclass(kw_only=True)
@@ -43,8 +41,6 @@ class LearnerConfig(ModelConfig, RunConfig):
         self.at_least(1e-12, "max_grad_norm", "lora_alpha")
         self.at_least(1, "num_iterations", "mini_batches", "token_budget", "lora_r")
         self.only_with(self.lora_r, "--lora_r", "lora_alpha", "lora_target_modules")
-        if "LOCAL_RANK" in os.environ and (vars(self).get("ray_workers") or vars(self).get("engine") == "vllm"):
-            raise InputError("Under torchrun, --ray_workers and --engine vllm do not work. Use --engine vllm-server.")
 
     def model_options(self) -> dict[str, Any]:
         """For the ``from_pretrained`` of a model that is trained."""
@@ -54,6 +50,10 @@ class LearnerConfig(ModelConfig, RunConfig):
 
     def build_policy(self, **options: Any) -> rlkit.Policy:
         return super().build_policy(**self.model_options() | {"shard": True} | options)
+
+    def build_scalar_model(self, name: str) -> rlkit.ScalarModel:
+        """A reward model or a critic, to be trained."""
+        return self._load(rlkit.ScalarModel, name, **self.model_options())
 
     def build_learner(self, objective: rlkit.objectives.Objective) -> rlkit.Learner:
         return rlkit.Learner(

@@ -17,7 +17,10 @@ class ModelConfig(BaseConfig):
     """A torch device; auto is the GPU if there is one."""
 
     def build_policy(self, **options: Any) -> rlkit.Policy:
+        return self._load(rlkit.Policy, self.model, **options)
+
+    def _load(self, kind: Any, name: str, **options: Any) -> Any:
         from transformers import set_seed
 
         set_seed(self.seed)
-        return rlkit.Policy.from_pretrained(self.model, device=self.device, dtype=self.dtype, **options)
+        return kind.from_pretrained(name, device=self.device, dtype=self.dtype, **options)

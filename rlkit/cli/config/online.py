@@ -34,11 +34,6 @@ class OnlineConfig(LearnerConfig, CollectorConfig):
         bounds = ("engine_correction_max", "engine_correction_min")
         self.only_with(self.engine_correction != "none", "--engine_correction truncate or mask", *bounds)
 
-    def fractions(self, *names: str) -> None:
-        for name in names:
-            if not 0 <= getattr(self, name) <= 1:
-                raise InputError(f"--{name} must be from 0 to 1, not {getattr(self, name)}.")
-
     def same_tokens(self, policy: rlkit.Policy, other: rlkit.Policy | rlkit.ScalarModel, flag: str) -> None:
         """A second model reads the policy's token ids. It may know further tokens."""
         if not policy.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items():

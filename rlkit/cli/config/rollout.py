@@ -35,10 +35,6 @@ class RolloutConfig(TaskConfig):
     """Tokens that end a turn, beside the model's own."""
     ignore_eos: bool = False
     """Do not stop at the model's own end tokens."""
-    raw_prompts: bool = False
-    """Give the model a string prompt as it is, and not as a user message."""
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """For the chat template, such as {enable_thinking: false}."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,4 +52,4 @@ class RolloutConfig(TaskConfig):
 
     def rollout_settings(self) -> dict[str, Any]:
         """For ``Collector`` and ``Evaluator``."""
-        return {name: getattr(self, name) for name in ("seed", *RolloutConfig.__annotations__)}
+        return self.values("seed", "raw_prompts", "chat_template_kwargs", *RolloutConfig.__annotations__)

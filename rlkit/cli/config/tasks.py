@@ -3,65 +3,53 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import rlkit
-from rlkit.cli.config.base import PATH, BaseConfig
+from rlkit.cli.config.base import NAME_OR_PATH
+from rlkit.cli.config.data import DataConfig
+from rlkit.cli.config.prompts import PromptConfig
 from rlkit.cli.plugins import resolve
 from rlkit.errors import InputError
 
-DEFAULT_ENV = "arithmetic"
+_DEFAULT_ENV = "arithmetic"
+_REWARD_TIMEOUT = 300.0
 _HELD_OUT_SEED = 2**63
 """Beyond any --seed."""
 _WHAT_ENV_IS = "Name an env class, or a function of split and seed that returns Tasks or a Mixture."
 
 
 @dataclass(kw_only=True)
-class TaskConfig(BaseConfig):
-    data: str | None = field(default=None, metadata=PATH)
-    """The prompts: a JSONL, JSON, CSV, TSV or Parquet file, or a hub id. Without it or env: generated sums."""
-    split: str | None = None
-    """The split of a hub dataset."""
-    eval_data: str | None = field(default=None, metadata=PATH)
-    """Held-out prompts, in the same form."""
-    eval_split: str | None = None
-    """The held-out split of a hub dataset."""
-    prompt_column: str | None = None
-    """By default the first of prompt, question and problem."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """New names for columns, as {old: new}."""
-    system_prompt: str | None = None
-    """Put before each prompt that has no system message."""
-    reward: list[str] = field(default_factory=list, metadata=PATH)
+class TaskConfig(PromptConfig, DataConfig):
+    reward: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
     """Reward functions, each a built-in name or file.py:function."""
     reward_weights: list[float] = field(default_factory=list)
     """One for each reward; 1 by default."""
-    reward_timeout: float = 300.0
+    reward_timeout: float = _REWARD_TIMEOUT
     """Seconds after which a call of a reward counts as failed."""
-    env: str | None = field(default=None, metadata=PATH)
-    """A built-in task, or file.py:name of an env class or of a function that makes tasks."""
-    env_options: dict[str, Any] = field(default_factory=dict, metadata=PATH)
+    env: str | None = field(default=None, metadata=NAME_OR_PATH)
+    """A built-in task, or file.py:name of an env class or of a function that makes tasks. Without it or data: sums."""
+    env_options: dict[str, Any] = field(default_factory=dict, metadata=NAME_OR_PATH)
     """Keyword arguments for it."""
-    tools: list[str] = field(default_factory=list, metadata=PATH)
+    tools: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
     """Tools for the model, each a built-in name or file.py:function."""
 
     needs_reward = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1e-3, "reward_timeout")
+        if not 0 < self.reward_timeout <= 1e6:
+            raise InputError(f"--reward_timeout must be above 0 and at most 1e6, not {self.reward_timeout}.")
         self.only_with(self.reward, "--reward", "reward_weights")
         self.only_with(self.env, "--env", "env_options")
-        self.only_with(self.data, "--data", "split", "eval_split")
-        self.only_with(self.data or self.eval_data, "--data", "prompt_column", "columns")
         if self.needs_reward and self.data and not (self.reward or self.env):
             raise InputError("--data needs --reward: a built-in name such as math_answer, or file.py:function.")
 
     @property
     def on_default_task(self) -> bool:
-        return not self.data and self.env in (None, DEFAULT_ENV)
+        return not self.data and self.env in (None, _DEFAULT_ENV)
 
     @property
     def evaluates(self) -> bool:
@@ -70,66 +58,63 @@ class TaskConfig(BaseConfig):
 
     def build_tasks(self) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
         """The tasks to train on, and any that are held out."""
-        make = resolve(self.env or DEFAULT_ENV, rlkit.envs.BUILT_IN, "--env") if self.env or not self.data else None
-        if make is not None and not callable(make):
+        if self.data and not self.env:
+            return self._from_rows(None)
+        make = resolve(self.env or _DEFAULT_ENV, rlkit.envs.BUILT_IN, "--env")
+        if not callable(make):
             raise InputError(f"--env {self.env} is neither a class nor a function. {_WHAT_ENV_IS}")
-        if make is not None and not hasattr(make, "reset") and "split" in inspect.signature(make).parameters:
+        if not hasattr(make, "reset") and "split" in inspect.signature(make).parameters:
             return self._ready_made(make)
-        env = make and functools.partial(make, **self._options(make))
-        train = self._read(self.data or [{}], self.split, env)
-        held_out = self.eval_data or (self.eval_split and self.data)
-        if self.evaluates and not (self.data or held_out):  # The env deals its problems by seeds: hold some out.
-            count = getattr(self, "eval_prompts", None) or rlkit.envs.splits.TEST_SIZE
-            test = self._read([{}] * count, None, env)
-            test.seed = _HELD_OUT_SEED
-            return train, test
-        return train, self._read(held_out, self.eval_split, env) if held_out else None
+        return self._from_rows(functools.partial(make, **self._options(make)))
 
-    @staticmethod
-    def first_prompts(tasks: Iterable[rlkit.envs.Task], count: int | None) -> Iterable[rlkit.envs.Task]:
-        return tasks if count is None else list(itertools.islice(tasks, count))
+    def to_evaluate(self, tasks: Iterable[rlkit.envs.Task]) -> Iterable[rlkit.envs.Task]:
+        return tasks if self.eval_prompts is None else list(itertools.islice(tasks, self.eval_prompts))
 
-    def _read(self, source: Any, split: str | None, env: Any) -> rlkit.Tasks:
-        return rlkit.Tasks(
-            source,
-            self._rubric() or (),
-            env=self._with_tools(env),
-            system_prompt=self.system_prompt,
-            prompt_column=self.prompt_column,
-            columns=self.columns,
-            split=split,
-            seed=self.seed,
-        )
+    def _from_rows(self, env: Any) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
+        self.only_with(self.reward, "--reward", "reward_timeout")
+        settings: dict[str, Any] = {"rewards": self._rubric() or (), "env": self._with_tools(env)}
+        settings |= self.data_settings() | self.values("system_prompt")
+        read: Callable[..., rlkit.Tasks] = functools.partial(rlkit.Tasks, **settings)
+        train = read(self.data or [{}], split=self.split)
+        if self.held_out_data:
+            return train, read(self.held_out_data, split=self.eval_split)
+        if self.evaluates and not self.data:  # The env deals its problems by seeds: hold some out.
+            return train, read([{}] * (self.eval_prompts or rlkit.envs.splits.TEST_SIZE), seed=_HELD_OUT_SEED)
+        return train, None
 
     def _ready_made(self, make: Any) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
         self.only_with(False, "--data, and no ready-made --env", "split", "eval_split", "prompt_column", "columns")
-        if (self.data or self.eval_data) and "test_data" not in inspect.signature(make).parameters:
-            raise InputError(
-                f"--env {self.env or DEFAULT_ENV} makes its own problems, and takes no --data or --eval_data."
-            )
-
-        # Given no test_data, the maker would hold out a part of the user's file.
-        files = {"data": self.data, "test_data": self.eval_data or self.data} if self.data or self.eval_data else {}
+        given: dict[str, Any] = {"seed": self.seed} if _takes(make, "seed") else {}
+        if self.data or self.eval_data:
+            if "eval_data" not in inspect.signature(make).parameters:
+                raise InputError(
+                    f"--env {self.env or _DEFAULT_ENV} makes its own problems, and takes no --data or --eval_data."
+                )
+            # Given no eval_data, the maker would hold out a part of the user's file.
+            given |= {"data": self.data, "eval_data": self.eval_data or self.data}
 
         def build(split: str) -> rlkit.Tasks:
-            seed = {"seed": self.seed} if _takes(make, "seed") else {}
-            tasks = make(**self._options(make, split=split, **seed, **files))
+            tasks = make(**self._options(make, split=split, **given))
             if not hasattr(tasks, "draw"):
                 raise InputError(f"--env {self.env} returned {tasks!r:.80}. {_WHAT_ENV_IS}")
-            if not (self.reward or self.tools or self.system_prompt is not None):
-                return tasks
-            if not isinstance(tasks, rlkit.Tasks):
-                raise InputError(
-                    "--reward, --tools and --system_prompt do not apply to a mixture. Set them in its file."
-                )
-            tasks.env = self._with_tools(tasks.env)
-            tasks.system_prompt = tasks.system_prompt if self.system_prompt is None else self.system_prompt
-            if rubric := self._rubric():
-                rubric.check(tasks.rows.columns)
-                tasks.rubric = rubric
+            self._apply_flags(tasks)
             return tasks
 
         return build("train"), build("test") if self.eval_data or not self.data else None
+
+    def _apply_flags(self, tasks: Any) -> None:
+        if not isinstance(tasks, rlkit.Tasks):
+            flags = ("reward", "reward_timeout", "tools", "system_prompt")
+            self.only_with(False, "an --env that returns Tasks. For a mixture, set it in its file", *flags)
+            return
+        tasks.env = self._with_tools(tasks.env)
+        if self.system_prompt is not None:
+            tasks.system_prompt = self.system_prompt
+        if rubric := self._rubric():
+            tasks.set_rewards(rubric)
+        self.only_with(tasks.rubric, "--reward", "reward_timeout")
+        if tasks.rubric and self.reward_timeout != _REWARD_TIMEOUT:
+            tasks.rubric.timeout = self.reward_timeout
 
     def _options(self, make: Any, **given: Any) -> dict[str, Any]:
         try:
