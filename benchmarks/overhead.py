@@ -42,9 +42,24 @@ class InstantEngine(Engine):
         return list(zip(waiting, answers, strict=True))
 
 
-def seconds_per_step(policy: rlkit.Policy, rows: int) -> float:
-    prompts = [{"prompt": f"Question {i}: " + "some words " * 30, "answer": str(i)} for i in range(5000)]
-    collector = rlkit.Collector(rlkit.Tasks(prompts, [workloads.spread_reward]), InstantEngine(policy), rows // 8)
+class Talk:
+    """Three turns."""
+
+    async def reset(self, task: rlkit.Task) -> Any:
+        self.turns = 0
+        return task.prompt
+
+    async def step(self, message: Any) -> rlkit.Step:
+        self.turns += 1
+        return rlkit.Step("Go on. " * 10, done=self.turns == 3)
+
+
+def seconds_per_step(policy: rlkit.Policy, rows: int, kind: str) -> float:
+    texts = [f"Question {i}: " + "some words " * 30 for i in range(5000)]
+    prompts = texts if kind == "text" else [[{"role": "user", "content": text}] for text in texts]
+    data = [{"prompt": prompt, "answer": str(i)} for i, prompt in enumerate(prompts)]
+    tasks = rlkit.Tasks(data, [workloads.spread_reward], env=Talk if kind == "three turns" else None)
+    collector = rlkit.Collector(tasks, InstantEngine(policy), rows // 8, max_completion_length=3 * TOKENS)
     advantage, buffer, times = rlkit.GroupAdvantage(), rlkit.ReplayBuffer(2 * rows), []
     with tempfile.TemporaryDirectory() as folder, rlkit.Run(folder, max_steps=6) as run:
         for batch in run.steps(policy, collector):
@@ -57,7 +72,7 @@ def seconds_per_step(policy: rlkit.Policy, rows: int) -> float:
 if __name__ == "__main__":
     tokenizer = transformers.AutoTokenizer.from_pretrained(workloads.SMALL)
     policy = rlkit.Policy(workloads.load_model("tiny", torch.float32, "cpu"), tokenizer)
-    for rows in (408, 4096):
-        seconds = seconds_per_step(policy, rows)
+    for rows, kind in ((408, "text"), (4096, "text"), (4096, "messages"), (1024, "three turns")):
+        seconds = seconds_per_step(policy, rows, kind)
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{rows} rows: {seconds:.2f} s a step, peak {memory:.2f} GB")
+        print(f"{rows} rows, {kind}: {seconds:.2f} s a step, peak {memory:.2f} GB")

@@ -9,7 +9,6 @@ import math
 import os
 import secrets
 import shlex
-import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 import filelock
 import yaml
 
+from rlkit import atomic
 from rlkit.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)
@@ -101,12 +101,12 @@ class RunFolder:
 
     def write(self, name: str, lines: Iterable[str]) -> None:
         """Replace a file, whole or not at all."""
-        partial = self.path / f".{name}.partial"
-        with self.writing(name):
-            with partial.open("w", encoding="utf-8") as file:
-                file.writelines(lines)
-            _flush(partial)
-            partial.replace(self.path / name)
+        with (
+            self.writing(name),
+            atomic.replacing(self.path / name) as partial,
+            partial.open("w", encoding="utf-8") as file,
+        ):
+            file.writelines(lines)
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         """Add a line of strict JSON for each record. A number that is not finite is ``null``."""
@@ -121,7 +121,7 @@ class RunFolder:
     def flush(self) -> None:
         """Put the logs on the disk, so that a checkpoint is never ahead of them."""
         for name in filter(self._has, _LOGS):
-            _flush(self.path / name)
+            atomic.flush(self.path / name)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[None]:
@@ -151,35 +151,6 @@ class RunFolder:
     def _has(self, name: str) -> bool:
         path = self.path / name
         return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
-
-
-def partial_folder(target: Path) -> Path:
-    """An empty folder in which to make what ``put_in_place`` will turn into ``target``."""
-    partial = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    return partial
-
-
-def put_in_place(partial: Path, target: Path) -> None:
-    """Two renames: ``target`` is the old folder, for an instant absent, or the new one, but never a part of one."""
-    for path in (*partial.rglob("*"), partial):
-        _flush(path)
-    old = target.with_name(f".{target.name}.old")
-    shutil.rmtree(old, ignore_errors=True)
-    if target.exists():
-        target.rename(old)
-    partial.rename(target)
-    _flush(target.parent)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _step_of(line: str) -> float:

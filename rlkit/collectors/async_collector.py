@@ -17,8 +17,8 @@ from tensordict import TensorDict
 from rlkit import ranks
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.collector import Collector
+from rlkit.collectors.group import Group
 from rlkit.collectors.player import Player
-from rlkit.collectors.rollout import Group
 from rlkit.collectors.shared_engine import SharedEngine
 from rlkit.engines import Engine, Generation, Request
 from rlkit.envs import TaskSource

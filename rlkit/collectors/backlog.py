@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rlkit.collectors.rollout import Group
+from rlkit.collectors.group import Group
 
 
 class Backlog:

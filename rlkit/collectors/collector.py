@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Self
 
 from tensordict import TensorDict
 
+from rlkit.collectors.group import Group
 from rlkit.collectors.player import Player
-from rlkit.collectors.rollout import Group, Rollout
+from rlkit.collectors.rollout import make_rollout
 from rlkit.collectors.tally import Tally
 from rlkit.data import from_rows
-from rlkit.engines import Engine, Sampling
+from rlkit.engines import Engine
 from rlkit.envs import Task, TaskSource
 from rlkit.errors import InputError
-
-_SAMPLING = {field.name for field in dataclasses.fields(Sampling)}
 
 
 class Collector:
@@ -123,11 +121,3 @@ class Collector:
 
     def _make_player(self) -> Player:
         return Player(self.engine, self.rollout)
-
-
-def make_rollout(**settings: Any) -> Rollout:
-    """A ``Rollout`` from its own fields and those of ``Sampling``, side by side."""
-    if unknown := settings.keys() - _SAMPLING - {field.name for field in dataclasses.fields(Rollout)}:
-        raise InputError(f"Unknown setting: {', '.join(sorted(unknown))}. See the fields of Rollout and Sampling.")
-    sampling = {name: settings.pop(name) for name in _SAMPLING & settings.keys()}
-    return Rollout(sampling=dataclasses.replace(settings.pop("sampling", Sampling()), **sampling), **settings)

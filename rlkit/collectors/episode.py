@@ -1,7 +1,4 @@
-"""One episode, and the scoring of a group of them.
-
-Both are generators. They yield what they wait for, a ``Request`` or a ``Call``, and get its result back.
-"""
+"""One episode, as a job that the player drives."""
 
 from __future__ import annotations
 
@@ -10,20 +7,19 @@ import dataclasses
 import math
 import time
 import traceback
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit import background
-from rlkit.collectors.chat import Chat, Transcript
-from rlkit.collectors.rollout import Group, Rollout
-from rlkit.data.batch import RESERVED
+from rlkit.collectors.chat import Chat
+from rlkit.collectors.rollout import Rollout
+from rlkit.collectors.transcript import Transcript
 from rlkit.engines import Request
 from rlkit.envs import Env, Step, Task
 from rlkit.errors import InputError
-from rlkit.rewards.rubric import Scores
 
 
 class Call(NamedTuple):
@@ -45,6 +41,7 @@ class Overdue(Exception):
 
 
 Job = Generator[Request | Call, Any, None]
+"""Yields what it waits for, and gets its result back."""
 
 
 class Episode:
@@ -138,72 +135,3 @@ class Episode:
     def _seed(self, turn: int) -> int:
         stream = np.random.SeedSequence(self.rollout.seed, spawn_key=(self.task.id, self.sample, turn))
         return int(stream.generate_state(1, np.uint64)[0]) >> 1
-
-
-def score(task: Task, episodes: Sequence[Episode], trainer_state: Any, group: Group) -> Job:
-    """Reward the episodes, and fill ``group``."""
-    group.too_long = next((episode.too_long for episode in episodes if episode.too_long), "")
-    if group.too_long:
-        return
-    if task.env is not None:
-        group.failures["env"] = [episode.failure for episode in episodes]
-    played = {episode: episode.transcript for episode in episodes if episode.transcript and episode.transcript.turns}
-    whole = {episode: transcript for episode, transcript in played.items() if not episode.failure}
-    scores = Scores()
-    if task.rubric is not None and whole:
-        transcripts = list(whole.values())
-        arguments = {
-            "messages": [transcript.turns for transcript in transcripts],
-            "stop_reason": [episode.stop_reason for episode in whole],
-            **{name: [value] * len(whole) for name, value in task.row.items()},
-            "prompts": [transcript.prompt for transcript in transcripts],
-            # As in TRL, a completion has the form of its prompt.
-            "completions": [t.reply if isinstance(t.prompt, str) else t.turns for t in transcripts],
-            "completion_ids": [transcript.sampled_ids() for transcript in transcripts],
-            "trainer_state": trainer_state,
-        }
-        scores = yield Call(task.rubric.submit(task.row, **arguments))
-        for name in scores.parts:
-            error = scores.errors.get(name)
-            group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
-    numbers = {episode: i for i, episode in enumerate(whole)}
-    for episode, transcript in played.items():
-        group.rows += _rows(episode, transcript, scores, numbers.get(episode) if scores.total else None)
-
-
-def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int | None) -> list[dict[str, Any]]:
-    task = episode.task
-    rewards = {"env": sum(episode.rewards)} if episode.rewards and not episode.failure else {}
-    if task.env is not None and task.rubric is None and not (rewards or episode.done or episode.failure):
-        # Left unscored, the episodes that never reach the env's verdict would drop out of the baseline and the mean.
-        rewards = {"env": 0.0}
-    total = rewards.get("env", math.nan)
-    columns: Mapping[str, Any] = task.row
-    if number is not None:
-        if scores.errors or not all(map(math.isnan, scores.total)):  # Else no reward applies but the env's.
-            total = rewards.get("env", 0.0) + scores.total[number]
-        rewards |= {name: values[number] for name, values in scores.parts.items()}
-        columns = {**columns, **{name: values[number] for name, values in scores.extra.items() if number < len(values)}}
-        if not math.isnan(scores.total[number]):
-            transcript.add_reward(scores.total[number])
-    shared = {
-        **{f"task_{name}" if name in RESERVED else name: value for name, value in columns.items()},
-        "group": task.id,
-        "episode": task.id * episode.rollout.num_generations + episode.sample,
-        "temperature": episode.rollout.sampling.temperature,
-        "reward": total,
-        "rewards": rewards,
-        "metrics": {name: sum(values) / len(values) for name, values in scores.metrics.items()} | episode.metrics,
-        "stop_reason": episode.stop_reason,
-        "prompt": transcript.prompt,
-        "completion": transcript.reply,
-    }
-    if task.env is not None:
-        shared["turns"] = transcript.turns
-    if task.name is not None:
-        shared["task"] = task.name
-    rows = []
-    for part, tokens in enumerate(row for row in transcript.rows if any(row["sampled"])):
-        end = len(tokens["id"]) - tokens["sampled"][::-1].index(True)
-        rows.append({**shared, "part": part, "tokens": {name: values[:end] for name, values in tokens.items()}})
-    return rows

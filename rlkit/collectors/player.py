@@ -11,8 +11,9 @@ from transformers.trainer_callback import TrainerState
 
 from rlkit import ranks
 from rlkit.collectors.chat import Chat
-from rlkit.collectors.episode import Call, Episode, Job, Overdue, score
-from rlkit.collectors.rollout import Group, Rollout
+from rlkit.collectors.episode import Call, Episode, Job, Overdue
+from rlkit.collectors.group import Group, score
+from rlkit.collectors.rollout import Rollout
 from rlkit.engines import Engine, Request
 from rlkit.envs import Task
 

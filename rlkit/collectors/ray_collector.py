@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit.collectors.async_collector import AsyncCollector
-from rlkit.collectors.collector import make_rollout
+from rlkit.collectors.group import Group
 from rlkit.collectors.player import Player
 from rlkit.collectors.ray_pool import RayPool
 from rlkit.collectors.ray_worker import MakeEngine
-from rlkit.collectors.rollout import Group, Rollout
+from rlkit.collectors.rollout import Rollout, make_rollout
 from rlkit.engines import LocalEngine
 from rlkit.envs import Task, TaskSource
 from rlkit.errors import InputError

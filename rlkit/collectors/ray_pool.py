@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from transformers.trainer_callback import TrainerState
 
+from rlkit.collectors.group import Group
 from rlkit.collectors.ray_cluster import connected
 from rlkit.collectors.ray_worker import MakeEngine, Orders, Worker
-from rlkit.collectors.rollout import Group, Rollout
+from rlkit.collectors.rollout import Rollout
 from rlkit.engines.engine import Engine, Finished, Request
 from rlkit.envs import Task
 from rlkit.errors import InputError, RunError, import_extra

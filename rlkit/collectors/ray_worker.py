@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from rlkit.collectors.group import Group
 from rlkit.collectors.player import Player
-from rlkit.collectors.rollout import Group
 from rlkit.collectors.shared_engine import SharedEngine
 from rlkit.engines import Engine, Generation, Request
 from rlkit.envs import Task

@@ -6,9 +6,9 @@ import functools
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
 
-from rlkit.collectors.chat import Chat, Tools, Transcript, as_messages
+from rlkit.collectors.chat import Chat, Tools, as_messages
+from rlkit.collectors.transcript import Tokens, Transcript
 from rlkit.engines import Generation
 from rlkit.envs import Message, Prompt
 from rlkit.errors import InputError
@@ -22,7 +22,7 @@ class Replies:
     def __init__(self, chat: Chat, system_prompt: str | None = None) -> None:
         self.chat, self.system_prompt = chat, system_prompt
 
-    def rows(self, prompt: Prompt, completion: Prompt, tools: Tools | None = None) -> list[dict[str, list[Any]]]:
+    def rows(self, prompt: Prompt, completion: Prompt, tools: Tools | None = None) -> list[Tokens]:
         """The ``id`` and ``sampled`` of each row: one, unless the template rewrites earlier turns."""
         if not prompt:
             raise InputError('"chosen" and "rejected" do not start alike, so they have no prompt. Add a "prompt".')
@@ -40,14 +40,10 @@ class Replies:
             else:
                 transcript.add_turn(Generation(self._ids(prompt, history, messages[0], tools)))
             history += messages
-        rows = []
-        for row in transcript.rows:
-            end = len(row["id"]) - row["sampled"][::-1].index(True)
-            rows.append({name: row[name][:end] for name in ("id", "sampled")})
-        return rows
+        return transcript.token_rows()
 
     def _ids(self, prompt: Prompt, history: list[Message], reply: Message, tools: Tools | None) -> list[int]:
-        if plain := self.chat.is_plain(prompt):
+        if self.chat.is_plain(prompt):
             context, end = history[-1]["content"], self.chat.tokenizer.eos_token or ""
             text = reply["content"].removesuffix(end) + end
         else:
@@ -57,9 +53,7 @@ class Replies:
             raise InputError(
                 f'the chat template does not show the call of {calls[0]["function"]["name"]}. Is "tools" missing?'
             )
-        # In context where it can be: on its own, some tokenizers would put a space before it.
-        head, whole = self.chat.encode(context, plain), self.chat.encode(context + text, plain)
-        return whole[len(head) :] if whole[: len(head)] == head else self.chat.encode(text)
+        return self.chat.encode_after(context, text)
 
     def _text(self, context: str, history: list[Message], reply: Message, tools: Tools | None) -> str:
         """What follows ``context``, up to the end token."""

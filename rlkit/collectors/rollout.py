@@ -1,9 +1,9 @@
-"""How episodes are played, and what comes of them."""
+"""How episodes are played."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from rlkit.engines import Sampling
@@ -47,24 +47,9 @@ class Rollout:
                 raise InputError(f"{name} must be above 0, not {value}.")
 
 
-@dataclass
-class Group:
-    """The episodes of one task, as plain values.
-
-    Attributes:
-        id: The task's id.
-        rows: For ``from_rows``. Empty if the prompt was too long, or no env started.
-        failures: For the env (``"env"``) and each reward (``"rewards/<name>"``), the traceback of each call; empty
-            for a call that worked.
-        too_long: Says which prompt was skipped, if it was.
-    """
-
-    id: int
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    failures: dict[str, list[str]] = field(default_factory=dict)
-    too_long: str = ""
-
-    @property
-    def has_spread(self) -> bool:
-        """Whether two of its episodes have different rewards."""
-        return len({row["reward"] for row in self.rows if row["reward"] == row["reward"]}) > 1
+def make_rollout(**settings: Any) -> Rollout:
+    """A ``Rollout`` from its own fields and those of ``Sampling``, side by side."""
+    sampling = {x.name: settings.pop(x.name) for x in fields(Sampling) if x.name in settings}
+    if unknown := settings.keys() - {x.name for x in fields(Rollout)}:
+        raise InputError(f"Unknown setting: {', '.join(sorted(unknown))}. See the fields of Rollout and Sampling.")
+    return Rollout(sampling=replace(settings.pop("sampling", Sampling()), **sampling), **settings)

@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from rlkit.collectors.rollout import Group
+from rlkit.collectors.group import Group
 from rlkit.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,7 @@ from typing import Any
 from rlkit.envs.env import Message
 from rlkit.envs.tools.tool_env import MALFORMED
 
-SAMPLED = "sampled_text"
-"""The key under which a message with JSON calls keeps the turn as the model wrote it."""
-
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+CALL_TAGS = _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _BARE_CALL = re.compile(r'\s*\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:', re.DOTALL)
 _SHAPE = '{"name": ..., "arguments": {...}}'
 _PROBE = "rlkit_probe"
@@ -29,16 +26,16 @@ class ToolFormat:
 
     Attributes:
         native: Whether the template renders ``tools=``. If not, they are described in the system prompt.
+        has_parser: Whether the tokenizer reads calls itself. If not, they are read as JSON.
     """
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.native = _PROBE in self._try_render([_USER], tools=[_PROBE_TOOL])
-        self._has_parser = self.native and getattr(tokenizer, "response_template", None) is not None
+        self.has_parser = self.native and getattr(tokenizer, "response_template", None) is not None
         self._has_system_role = _PROBE in self._try_render([{"role": "system", "content": _PROBE}, _USER])
         after_text = [_USER, {"role": "assistant", "content": "Hi"}, {"role": "tool", "name": "f", "content": _PROBE}]
         self._shows_any_result = self.native and _PROBE in self._try_render(after_text)
-        self._special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     def present(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
@@ -49,7 +46,7 @@ class ToolFormat:
         for message in messages:
             is_result = message["role"] == "tool" and not (template_saw_calls or self._shows_any_result)
             if message["role"] == "assistant":
-                if SAMPLED in message or (message.get("tool_calls") and not self.native):
+                if message.get("tool_calls") and not self.native:
                     message = {"role": "assistant", "content": _as_text(message)}
                 template_saw_calls = bool(message.get("tool_calls"))
             elif is_result:
@@ -68,14 +65,11 @@ class ToolFormat:
 
         Args:
             completion_ids: The sampled turn, with its stop token.
-            text: The same, decoded without special tokens.
+            text: The same as text, with no special tokens but the tags of reasoning and of calls.
             prompt_ids: What the model read before it.
         """
-        if _OPEN in self._special:
-            hidden = {i for token, i in self._special.items() if token not in (_OPEN, _CLOSE)}
-            text = self.tokenizer.decode([i for i in completion_ids if i not in hidden])
         try:
-            return self._parse_by_template(completion_ids, prompt_ids) if self._has_parser else _parse_json(text)
+            return self._parse_by_template(completion_ids, prompt_ids) if self.has_parser else _parse_json(text)
         except Exception as error:  # A response template's parsers raise whatever their libraries do.
             return {"role": "assistant", "content": text, MALFORMED: str(error).partition("\n")[0]}
 
@@ -107,8 +101,6 @@ class ToolFormat:
 
 
 def _as_text(message: Message) -> str:
-    if SAMPLED in message:
-        return message[SAMPLED]
     calls = [json.dumps(_call(call["function"])["function"], ensure_ascii=False) for call in message["tool_calls"]]
     return "\n".join(filter(None, [message.get("content"), *(f"{_OPEN}{call}{_CLOSE}" for call in calls)]))
 
@@ -136,7 +128,7 @@ def _parse_json(text: str) -> Message:
         calls, said = [_call(json.loads(said, strict=False))], ""
     if not calls:
         return {"role": "assistant", "content": text}
-    return {"role": "assistant", "content": (thought + end + said).strip(), "tool_calls": calls, SAMPLED: text}
+    return {"role": "assistant", "content": (thought + end + said).strip(), "tool_calls": calls}
 
 
 def _call(function: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The batch, and the ways to keep one."""
 
 from rlkit.data.batch import as_column, cat, column, from_rows, require, trim, validate
-from rlkit.data.episodes import episode_tokens, first_rows, sum_by
+from rlkit.data.episodes import episode_tokens, first_rows, group_rewards, masked_rows, sum_by
 from rlkit.data.storage import load_batch, save_batch
 
 __all__ = [
@@ -11,7 +11,9 @@ __all__ = [
     "episode_tokens",
     "first_rows",
     "from_rows",
+    "group_rewards",
     "load_batch",
+    "masked_rows",
     "require",
     "save_batch",
     "sum_by",

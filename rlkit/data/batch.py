@@ -17,8 +17,10 @@ from torch import Tensor
 from rlkit.errors import InputError
 
 Key = str | tuple[str, ...]
+Leaves = dict[tuple[str, ...], Any]
 
-_TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "policy_version": np.int64}
+TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "policy_version": np.int64}
+"""The token fields that are not float32."""
 _ID_KEYS = ("group", "episode", "part")
 _FLOAT_KEYS = ("temperature", "reward")
 _FLOAT_GROUPS = ("rewards", "metrics")
@@ -49,7 +51,7 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     lengths = [len(row["tokens"]["id"]) for row in rows]
     fields: dict[str, Any] = {"tokens": {}, "length": torch.tensor(lengths)}
     for name in _union(row["tokens"] for row in rows):
-        padded: np.ndarray = np.zeros((len(rows), max(lengths)), _TOKEN_TYPES.get(name, np.float32))
+        padded: np.ndarray = np.zeros((len(rows), max(lengths)), TOKEN_TYPES.get(name, np.float32))
         for i, row in enumerate(rows):
             values = row["tokens"].get(name, ())
             if len(values) != lengths[i]:
@@ -72,7 +74,8 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
 
 def as_column(values: Iterable[Any]) -> NonTensorStack:
     """One Python value per row. A bare list, tuple or array would give every row the whole column."""
-    return NonTensorStack(*(NonTensorData(value) for value in values))
+    # The stack wraps scalars itself, several times faster.
+    return NonTensorStack(*(x if x is None or isinstance(x, str | int | float) else NonTensorData(x) for x in values))
 
 
 def column(batch: TensorDict, key: Key) -> list[Any]:
@@ -80,9 +83,9 @@ def column(batch: TensorDict, key: Key) -> list[Any]:
     return list(batch.get(key).tolist()) if len(batch) else []
 
 
-def leaves(batch: TensorDict) -> dict[tuple[str, ...], Any]:
+def leaves(batch: TensorDict) -> Leaves:
     """Every tensor and column, by its full key."""
-    found: dict[tuple[str, ...], Any] = {}
+    found: Leaves = {}
     for name, value in batch.items():
         if isinstance(value, Tensor) or is_non_tensor(value):
             found[name,] = value
@@ -97,6 +100,7 @@ def cat(batches: Sequence[TensorDict]) -> TensorDict:
     if len(batches) == 1:
         return batches[0].copy()
     parts = [leaves(batch) for batch in batches]
+    check_joinable(parts)
     sizes = [len(batch) for batch in batches]
     width = max(part["tokens", "id"].shape[1] for part in parts)
     joined = TensorDict(batch_size=[sum(sizes)])
@@ -106,15 +110,21 @@ def cat(batches: Sequence[TensorDict]) -> TensorDict:
             lists = (part[key].tolist() if key in part else [None] * n for part, n in zip(parts, sizes, strict=True))
             joined[key] = as_column(value for values in lists for value in values)
             continue
-        per_token = key[0] == "tokens"
-        if (per_token or not example.is_floating_point()) and any(key not in part for part in parts):
-            raise InputError(f"Only some of the batches have {key}. Apply the same transforms to all of them.")
+        per_token, floating = key[0] == "tokens", example.is_floating_point()
         shape = (width, *example.shape[2:]) if per_token else example.shape[1:]
-        joined[key] = values = example.new_full((sum(sizes), *shape), 0 if per_token else _missing(example))
+        joined[key] = values = example.new_full((sum(sizes), *shape), 0 if per_token or not floating else math.nan)
         for part, target in zip(parts, values.split(sizes), strict=True):
             if key in part:
                 (target[:, : part[key].shape[1]] if per_token else target).copy_(part[key])
     return joined
+
+
+def check_joinable(parts: Sequence[Leaves]) -> None:
+    """Raise if only some have a key that ``cat`` cannot fill in."""
+    for key in set().union(*parts) - set(parts[0]).intersection(*parts):
+        leaf = next(part[key] for part in parts if key in part)
+        if isinstance(leaf, Tensor) and (key[0] == "tokens" or not leaf.is_floating_point()):
+            raise InputError(f"Only some of the batches have {key}. Apply the same transforms to all of them.")
 
 
 def trim(batch: TensorDict) -> TensorDict:
@@ -160,7 +170,3 @@ def _union(mappings: Iterable[Mapping[Any, Any]]) -> list[Any]:
 
 def _floats(values: Iterable[float | None]) -> Tensor:
     return torch.tensor([math.nan if value is None else value for value in values], dtype=torch.float32)
-
-
-def _missing(like: Tensor) -> float:
-    return math.nan if like.is_floating_point() else 0

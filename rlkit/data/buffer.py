@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 from collections.abc import Sequence
@@ -13,23 +12,22 @@ import torch
 import torchrl.data
 from tensordict import TensorDict
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rlkit.data.batch import as_column, cat, leaves, require, validate
+from rlkit.data.batch import Leaves, check_joinable, require, validate
+from rlkit.data.packing import pack, unpack
 from rlkit.data.storage import load_state, save_state
 from rlkit.errors import InputError
 
 BUFFER_VERSION = 1
 _VERSIONS = ("tokens", "policy_version")
-_Row = dict[tuple[str, ...], Any]
 
 
 @dataclass
 class _Entry:
-    """The rows of one group or episode, without padding. ``version`` is that of its oldest sampled token."""
+    """One group or episode, packed. ``version`` is that of its oldest sampled token."""
 
     id: int
-    rows: list[_Row]
+    rows: Leaves
     version: float
     priority: float
     uses: int = 0
@@ -108,8 +106,8 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
             new = self._split(batch, max((entry.priority for entry in held), default=0) or 1.0)
             if twice := {entry.id for entry in new} & {entry.id for entry in held}:
                 raise InputError(f"The buffer already holds {self.unit} {min(twice)}. Add each once, and whole.")
-            if held and new and (odd := _required(held[0].rows[0]) ^ _required(new[0].rows[0])):
-                raise InputError(f"Only some of the batches have {min(odd)}. Apply the same transforms to all of them.")
+            if held and new:
+                check_joinable([held[0].rows, new[0].rows])
             self._keep(held + new)
         return torch.tensor([entry.id for entry in new], dtype=torch.int64)
 
@@ -195,14 +193,15 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
         priorities = [default_priority] * len(batch)
         if (given := batch.get("priority", None)) is not None:
             priorities = _priorities(given.tolist()).tolist()
-        entries: dict[int, _Entry] = {}
-        for number, row, version, priority in zip(
-            batch[self.unit].tolist(), _rows(batch), versions, priorities, strict=True
-        ):
-            entry = entries.setdefault(number, _Entry(number, [], version, priority))
-            entry.rows.append(row)
-            entry.version, entry.priority = min(entry.version, version), max(entry.priority, priority)
-        return list(entries.values())
+        members: dict[int, list[int]] = {}
+        for row, number in enumerate(batch[self.unit].tolist()):
+            members.setdefault(number, []).append(row)
+        # A loss weight holds for one optimiser step's rows alone.
+        packs = pack(batch.exclude("loss_weight"), list(members.values()))
+        return [
+            _Entry(number, own, min(versions[row] for row in rows), max(priorities[row] for row in rows))
+            for (number, rows), own in zip(members.items(), packs, strict=True)
+        ]
 
 
 def _priorities(values: Any) -> Tensor:
@@ -212,39 +211,5 @@ def _priorities(values: Any) -> Tensor:
     return priorities
 
 
-def _required(row: _Row) -> set[tuple[str, ...]]:
-    """The keys that ``cat`` cannot fill in for rows that lack them."""
-    return {
-        key for key, x in row.items() if isinstance(x, Tensor) and (key[0] == "tokens" or not x.is_floating_point())
-    }
-
-
-def _rows(batch: TensorDict) -> list[_Row]:
-    """Copies on the CPU, each with its own memory, so that no row keeps its batch alive."""
-    length = batch["length"].cpu()
-    real = torch.arange(batch["tokens", "id"].shape[1]) < length[:, None]
-    columns: dict[tuple[str, ...], Sequence[Any]] = {}
-    for key, leaf in leaves(batch).items():
-        if not isinstance(leaf, Tensor):
-            columns[key] = [copy.deepcopy(value) for value in leaf.tolist()]
-        elif key[0] == "tokens":
-            columns[key] = torch.split_with_sizes_copy(leaf.detach().cpu()[real], length.tolist())  # type: ignore[assignment, func-returns-value]
-        elif key != ("loss_weight",):  # It holds for one optimiser step's rows alone.
-            columns[key] = torch.unbind_copy(leaf.detach().cpu())  # type: ignore[assignment, func-returns-value]
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-
-
 def _collate(entries: Sequence[_Entry]) -> TensorDict:
-    alike: dict[frozenset[tuple[str, ...]], list[_Row]] = {}
-    for entry in entries:
-        alike.setdefault(frozenset(entry.rows[0]), []).extend(entry.rows)
-    batches = []
-    for rows in alike.values():
-        batches.append(batch := TensorDict(batch_size=[len(rows)]))
-        for key, example in rows[0].items():
-            values = [row[key] for row in rows]
-            if not isinstance(example, Tensor):
-                batch[key] = as_column(map(copy.deepcopy, values))
-            else:
-                batch[key] = pad_sequence(values, batch_first=True) if key[0] == "tokens" else torch.stack(values)
-    return cat(batches)
+    return unpack([entry.rows for entry in entries])

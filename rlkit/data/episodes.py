@@ -23,3 +23,17 @@ def first_rows(batch: TensorDict) -> Tensor:
 def episode_tokens(batch: TensorDict) -> Tensor:
     """``[N]``: the number of sampled tokens in each row's episode."""
     return sum_by(batch["tokens", "sampled"].sum(1), batch["episode"])
+
+
+def masked_rows(batch: TensorDict) -> Tensor:
+    """``[N]`` bool: the batch's ``masked``, or all false if it has none."""
+    return batch.get("masked", torch.zeros_like(batch["length"], dtype=torch.bool))
+
+
+def group_rewards(batch: TensorDict) -> dict[int, list[float]]:
+    """For every group, the reward of each of its episodes that was scored."""
+    scored = first_rows(batch) & batch["reward"].isfinite()
+    rewards: dict[int, list[float]] = {group: [] for group in batch["group"].tolist()}
+    for group, reward in zip(batch["group"][scored].tolist(), batch["reward"][scored].tolist(), strict=True):
+        rewards[group].append(reward)
+    return rewards

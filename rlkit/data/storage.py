@@ -17,6 +17,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlkit import atomic
 from rlkit.data.batch import as_column, leaves, validate
 from rlkit.errors import InputError
 
@@ -44,16 +45,11 @@ def save_state(state: Any, path: str | os.PathLike[str], kind: str, version: int
     tensors[_STRUCTURE] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        safetensors.torch.save_file(tensors, partial, {"kind": f"rlkit {kind}", "version": str(version)})
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with atomic.replacing(path) as partial:
+            safetensors.torch.save_file(tensors, partial, {"kind": f"rlkit {kind}", "version": str(version)})
     except safetensors.SafetensorError as error:
         raise OSError(f"Could not write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_state(path: str | os.PathLike[str], kind: str, version: int, *, copy: bool = True) -> Any:

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rlkit import ranks
+from rlkit.atomic import partial_folder, put_in_place
 from rlkit.data.storage import load_state, save_state
 from rlkit.errors import InputError
 from rlkit.models.sharding import Shards
-from rlkit.run_folder import partial_folder, put_in_place
 
 logger = logging.getLogger(__name__)
 

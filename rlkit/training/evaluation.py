@@ -11,15 +11,15 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from rlkit.collectors.collector import make_rollout
 from rlkit.collectors.player import Player
+from rlkit.collectors.rollout import make_rollout
 from rlkit.collectors.tally import Tally
-from rlkit.data import first_rows, from_rows
+from rlkit.data import from_rows, group_rewards
 from rlkit.engines import Engine
 from rlkit.envs import Task
 from rlkit.errors import InputError
+from rlkit.random_state import keeping_random_state
 from rlkit.training.metrics import batch_metrics
-from rlkit.training.random_state import get_random_state, set_random_state
 
 Evaluate = Callable[[], tuple[dict[str, float], TensorDict | None]]
 """Gives the metrics of the model as it is now and, if it sampled, the episodes."""
@@ -53,22 +53,16 @@ class Evaluator:
         """
         size = self.player.rollout.num_generations
         tasks, groups, tally = iter(self.tasks), [], Tally()
-        before = get_random_state()  # Rewards and envs may draw from the global generators.
-        try:
+        with keeping_random_state():  # Rewards and envs may draw from the global generators.
             while some := list(itertools.islice(tasks, max(1, _EPISODES_AT_ONCE // size))):
                 groups += self.player.play(some)
-        finally:
-            set_random_state(before)
         self.player.engine.rest()
         tally.add(groups)
         tally.require_proven()
         if not (rows := [row for group in groups for row in group.rows]):
             raise InputError("There is nothing to evaluate: no task is left after those whose prompts are too long.")
         batch = from_rows(rows)
-        scored = first_rows(batch) & batch["reward"].isfinite()
-        rewards: dict[int, list[float]] = {}
-        for group, reward in zip(batch["group"][scored].tolist(), batch["reward"][scored].tolist(), strict=True):
-            rewards.setdefault(group, []).append(reward)
+        rewards = {group: values for group, values in group_rewards(batch).items() if values}
         metrics = batch_metrics(batch) | dict(tally.counts) | {"prompts": len(rewards)}
         if size == 1:
             del metrics["frac_reward_zero_std"]

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.data import column, episode_tokens, first_rows
+from rlkit.data import column, episode_tokens, first_rows, group_rewards
 
 
 def batch_metrics(batch: TensorDict) -> dict[str, float]:
@@ -23,8 +23,8 @@ def batch_metrics(batch: TensorDict) -> dict[str, float]:
     metrics["completions/clipped_ratio"] = reasons.count("length") / len(reasons)
     metrics |= {f"stop_reason/{name}": reasons.count(name) / len(reasons) for name in sorted(set(reasons))}
 
-    reward, group = batch["reward"][first].double(), batch["group"][first]
-    metrics |= {"reward": _mean(reward), "reward_std": _std(reward), "frac_reward_zero_std": _flat_share(reward, group)}
+    reward, flat = batch["reward"][first].double(), [len(set(x)) < 2 for x in group_rewards(batch).values()]
+    metrics |= {"reward": _mean(reward), "reward_std": _std(reward), "frac_reward_zero_std": sum(flat) / len(flat)}
     metrics["frac_reward_missing"] = float(reward.isnan().double().mean())
     for name, values in batch.get("rewards", {}).items():
         metrics |= {f"rewards/{name}/mean": _mean(values[first]), f"rewards/{name}/std": _std(values[first])}
@@ -48,11 +48,3 @@ def _mean(values: Tensor) -> float:
 def _std(values: Tensor) -> float:
     known = values[~values.isnan()].double()
     return float(known.std()) if len(known) > 1 else math.nan
-
-
-def _flat_share(reward: Tensor, group: Tensor) -> float:
-    """The share of groups in which no two rewards differ."""
-    seen: dict[int, set[float]] = {}
-    for number, value in zip(group.tolist(), reward.tolist(), strict=True):
-        seen.setdefault(number, set()).update([] if math.isnan(value) else [value])
-    return sum(len(values) < 2 for values in seen.values()) / len(seen)

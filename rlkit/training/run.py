@@ -17,9 +17,11 @@ from safetensors import SafetensorError
 from tensordict import TensorDict
 
 from rlkit import ranks
+from rlkit.atomic import partial_folder, put_in_place
 from rlkit.errors import InputError
 from rlkit.models import sharding
-from rlkit.run_folder import RunFolder, partial_folder, put_in_place
+from rlkit.random_state import get_random_state, set_random_state
+from rlkit.run_folder import RunFolder
 from rlkit.training import console
 from rlkit.training.checkpoints import Checkpoints
 from rlkit.training.checks import check_context, check_disk
@@ -27,8 +29,7 @@ from rlkit.training.evaluation import Evaluate
 from rlkit.training.health import Health
 from rlkit.training.loggers import Loggers, check_loggers
 from rlkit.training.metrics import batch_metrics
-from rlkit.training.random_state import get_random_state, set_random_state
-from rlkit.training.samples import episode_records, sample_rows
+from rlkit.training.records import episode_records, rows_to_show
 from rlkit.training.signals import StopSignal
 
 logger = logging.getLogger(__name__)
@@ -133,7 +134,7 @@ class Run:
                 collected = time.perf_counter()
                 # Before the loop's body, which may reshape the rewards in place.
                 self._logged = batch_metrics(batch) | getattr(collector, "metrics", {})
-                episodes = episode_records(sample_rows(batch), model.tokenizer) if "reward" in self._logged else []
+                episodes = episode_records(rows_to_show(batch), model.tokenizer) if "reward" in self._logged else []
                 grouped = len(batch["group"].unique()) < len(batch["episode"].unique())
                 sampled = int(batch["tokens", "sampled"].sum())
                 self.num_tokens += int(batch["length"].sum())

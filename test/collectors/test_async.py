@@ -14,7 +14,7 @@ from tiny import plain_scores, tiny_policy
 import rlkit
 from rlkit.cli.config import CollectorConfig
 from rlkit.collectors.backlog import Backlog
-from rlkit.collectors.rollout import Group
+from rlkit.collectors.group import Group
 
 SMALL = {"num_generations": 2, "max_completion_length": 6, "ignore_eos": True}
 ROWS = [{"prompt": f"question {i}"} for i in range(50)]

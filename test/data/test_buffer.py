@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import ragged_batch
 
 from rlkit import GroupAdvantage, InputError, ReplayBuffer
-from rlkit.data import column, from_rows, validate
+from rlkit.data import cat, column, from_rows, validate
 from rlkit.data.batch import leaves
 from rlkit.data.storage import save_state
 
@@ -78,6 +78,13 @@ def test_the_buffer_holds_what_a_plain_list_would(actions, capacity, max_uses, m
         live = [(g, x) for g, x in held.items() if policy.version - x[0] <= max_staleness and x[1] < max_uses]
         held = dict(live[-capacity:])
         assert len(buffer) == len(held)
+
+
+def test_rows_that_stand_apart_in_a_batch_come_back_with_their_group():
+    batch = cat([group(number) for number in (1, 3, 4)])
+    buffer = ReplayBuffer(3)
+    buffer.extend(batch[torch.tensor([0, 3, 6, 1, 4, 7, 2, 5, 8])])
+    assert str(plain(buffer.sample(3))) == str(plain(batch))
 
 
 def test_an_episode_is_never_split():

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlkit.data.batch import RESERVED, column, leaves
+from rlkit.data import column, group_rewards
+from rlkit.data.batch import RESERVED, leaves
 
-_GROUPS, _EPISODES, _TOKENS, _CHARACTERS = 2, 8, 1024, 8192
+_EPISODES, _TOKENS, _CHARACTERS = 8, 1024, 8192
 
 
-def sample_rows(batch: TensorDict) -> TensorDict:
-    """A bounded sample: up to 8 episodes of each of 2 groups, the first group and the first other one with spread."""
-    groups = batch["group"].unique().tolist()
-    spread = (g for g in groups[1:] if len(batch["reward"][batch["group"] == g].nan_to_num().unique()) > 1)
-    chosen = groups[:1] + [next(spread, group) for group in groups[1:_GROUPS]]
+def rows_to_show(batch: TensorDict) -> TensorDict:
+    """Up to 8 episodes of each of 2 groups: the first group and the first other one with spread."""
+    rewards = group_rewards(batch)
+    first, *others = sorted(rewards)
+    chosen = [first, *sorted(others, key=lambda group: len(set(rewards[group])) < 2)[:1]]
     episodes = torch.cat([batch["episode"][batch["group"] == group].unique()[:_EPISODES] for group in chosen])
     return batch[torch.isin(batch["episode"], episodes)]
 

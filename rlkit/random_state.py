@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,3 +22,13 @@ def set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Whatever is drawn or seeded inside, the generators go on afterwards from where they were."""
+    before = get_random_state()
+    try:
+        yield
+    finally:
+        set_random_state(before)

@@ -13,13 +13,13 @@ from tensordict import TensorDict
 from rlkit.collectors.chat import Chat, as_messages
 from rlkit.collectors.conversations import Conversation, Conversations
 from rlkit.collectors.replies import Replies, as_reply
+from rlkit.collectors.transcript import Tokens
 from rlkit.data import from_rows
 from rlkit.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPPED = 1000
-_Tokens = dict[str, list[Any]]
 
 
 class ConversationCollector:
@@ -73,7 +73,7 @@ class ConversationCollector:
         while len(groups) < self.prompts_per_step:
             drawn = (self._rows(self.conversations.draw()) for _ in range(limit))
             if not (rows := next(filter(None, drawn), None)):
-                raise InputError(f"Every conversation is too long: {self._too_long}. See --max_length.")
+                raise self._all_too_long()
             groups.append(rows)
         return from_rows([row for rows in groups for row in rows])
 
@@ -82,7 +82,7 @@ class ConversationCollector:
         self.metrics = {"prompts/skipped": 0.0}
         rows = [row for one in itertools.islice(self.conversations, limit) for row in self._rows(one)]
         if not rows:
-            raise InputError(f"Every conversation is too long: {self._too_long}. See --max_length.")
+            raise self._all_too_long()
         return from_rows(rows)
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,6 +90,9 @@ class ConversationCollector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.conversations.load_state_dict(state)
+
+    def _all_too_long(self) -> InputError:
+        return InputError(f"Every conversation is too long: {self._too_long}. See --max_length.")
 
     def _rows(self, one: Conversation) -> list[dict[str, Any]]:
         """Empty if it is too long."""
@@ -116,7 +119,7 @@ class ConversationCollector:
             for part, tokens in enumerate(side)
         ]
 
-    def _whole(self, one: Conversation) -> list[list[_Tokens]]:
+    def _whole(self, one: Conversation) -> list[list[Tokens]]:
         """``sampled`` marks where the sides differ."""
         chat = self._replies.chat
         texts = [

@@ -1,0 +1,103 @@
+"""The finished episodes of one task: their rewards, and their rows."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlkit.collectors.episode import Call, Episode, Job
+from rlkit.collectors.transcript import Transcript
+from rlkit.data.batch import RESERVED
+from rlkit.envs import Task
+from rlkit.rewards.rubric import Scores
+
+
+@dataclass
+class Group:
+    """The episodes of one task, as plain values.
+
+    Attributes:
+        id: The task's id.
+        rows: For ``from_rows``. Empty if the prompt was too long, or no env started.
+        failures: For the env (``"env"``) and each reward (``"rewards/<name>"``), the traceback of each call; empty
+            for a call that worked.
+        too_long: Says which prompt was skipped, if it was.
+    """
+
+    id: int
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    failures: dict[str, list[str]] = field(default_factory=dict)
+    too_long: str = ""
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether two of its episodes have different rewards."""
+        return len({row["reward"] for row in self.rows if not math.isnan(row["reward"])}) > 1
+
+
+def score(task: Task, episodes: Sequence[Episode], trainer_state: Any, group: Group) -> Job:
+    """Reward the episodes, and fill ``group``."""
+    group.too_long = next((episode.too_long for episode in episodes if episode.too_long), "")
+    if group.too_long:
+        return
+    if task.env is not None:
+        group.failures["env"] = [episode.failure for episode in episodes]
+    played = {episode: episode.transcript for episode in episodes if episode.transcript and episode.transcript.turns}
+    whole = {episode: transcript for episode, transcript in played.items() if not episode.failure}
+    scores = Scores()
+    if task.rubric is not None and whole:
+        transcripts = list(whole.values())
+        arguments = {
+            "messages": [transcript.turns for transcript in transcripts],
+            "stop_reason": [episode.stop_reason for episode in whole],
+            **{name: [value] * len(whole) for name, value in task.row.items()},
+            "prompts": [transcript.prompt for transcript in transcripts],
+            # As in TRL, a completion has the form of its prompt.
+            "completions": [t.reply if isinstance(t.prompt, str) else t.turns for t in transcripts],
+            "completion_ids": [transcript.sampled_ids() for transcript in transcripts],
+            "trainer_state": trainer_state,
+        }
+        scores = yield Call(task.rubric.submit(task.row, **arguments))
+        for name in scores.parts:
+            error = scores.errors.get(name)
+            group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
+    numbers = {episode: i for i, episode in enumerate(whole)}
+    for episode, transcript in played.items():
+        group.rows += _rows(episode, transcript, scores, numbers.get(episode) if scores.total else None)
+
+
+def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int | None) -> list[dict[str, Any]]:
+    task = episode.task
+    rewards = {"env": sum(episode.rewards)} if episode.rewards and not episode.failure else {}
+    if task.env is not None and task.rubric is None and not (rewards or episode.done or episode.failure):
+        # Left unscored, the episodes that never reach the env's verdict would drop out of the baseline and the mean.
+        rewards = {"env": 0.0}
+    total = rewards.get("env", math.nan)
+    columns: Mapping[str, Any] = task.row
+    if number is not None:
+        if scores.errors or not all(map(math.isnan, scores.total)):  # Else no reward applies but the env's.
+            total = rewards.get("env", 0.0) + scores.total[number]
+        rewards |= {name: values[number] for name, values in scores.parts.items()}
+        columns = {**columns, **{name: values[number] for name, values in scores.extra.items()}}
+        if not math.isnan(scores.total[number]):
+            transcript.add_reward(scores.total[number])
+    shared = {
+        **{f"task_{name}" if name in RESERVED else name: value for name, value in columns.items()},
+        "group": task.id,
+        "episode": task.id * episode.rollout.num_generations + episode.sample,
+        "temperature": episode.rollout.sampling.temperature,
+        "reward": total,
+        "rewards": rewards,
+        "metrics": {name: sum(values) / len(values) for name, values in scores.metrics.items()} | episode.metrics,
+        "stop_reason": episode.stop_reason,
+        "prompt": transcript.prompt,
+        "completion": transcript.reply,
+    }
+    if task.env is not None:
+        shared["turns"] = transcript.turns
+    if task.name is not None:
+        shared["task"] = task.name
+    return [shared | {"part": part, "tokens": tokens} for part, tokens in enumerate(transcript.token_rows())]
