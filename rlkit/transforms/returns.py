@@ -6,12 +6,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlkit.data import masked_rows
 from rlkit.errors import InputError
 from rlkit.transforms.advantage import EPSILON
-from rlkit.transforms.token_rewards import token_rewards
+from rlkit.transforms.token_rewards import REWARD_KEYS, token_rewards
 from rlkit.transforms.transform import Transform
-
-_READ = ("reward", "episode", "part", ("tokens", "sampled"))
 
 
 class GAE(Transform):
@@ -25,7 +24,7 @@ class GAE(Transform):
         whiten: Give the advantages mean 0 and standard deviation 1 over the batch. The targets are not changed.
     """
 
-    in_keys = (("tokens", "value"), *_READ)
+    in_keys = (("tokens", "value"), *REWARD_KEYS)
     out_keys = (("tokens", "advantage"), ("tokens", "value_target"), "masked")
 
     def __init__(self, gamma: float = 1.0, lam: float = 0.95, whiten: bool = True) -> None:
@@ -38,7 +37,7 @@ class GAE(Transform):
         errors = timeline.gather(token_rewards(batch)) - values
         errors[:, :-1] += self.gamma * values[:, 1:]
         advantage = timeline.scatter(_discounted_sums(errors, self.gamma * self.lam))
-        batch["masked"] = ~batch["reward"].isfinite() | batch.get("masked", False)
+        batch["masked"] = ~batch["reward"].isfinite() | masked_rows(batch)
         batch["tokens", "value_target"] = advantage + value
         batch["tokens", "advantage"] = _whitened(advantage, batch) if self.whiten else advantage * _counted(batch)
         return batch
@@ -47,7 +46,7 @@ class GAE(Transform):
 class BatchAdvantage(Transform):
     """REINFORCE++: each token's return, with mean 0 and standard deviation 1 over the batch. It needs no groups."""
 
-    in_keys = _READ
+    in_keys = REWARD_KEYS
     out_keys = (("tokens", "advantage"),)
 
     def __init__(self, gamma: float = 1.0) -> None:
@@ -92,7 +91,7 @@ def _discounted_sums(steps: Tensor, discount: float) -> Tensor:
 
 def _counted(batch: TensorDict) -> Tensor:
     """The tokens that will carry a loss."""
-    rows = batch["reward"].isfinite() & ~batch.get("masked", torch.tensor(False))
+    rows = batch["reward"].isfinite() & ~masked_rows(batch)
     return batch["tokens", "sampled"] & rows[:, None]
 
 

@@ -7,7 +7,7 @@ import math
 import torch
 from tensordict import TensorDict
 
-from rlkit.data import first_rows
+from rlkit.data import first_rows, masked_rows
 from rlkit.errors import InputError
 from rlkit.transforms.transform import Transform
 
@@ -32,7 +32,7 @@ class TopK(Transform):
 
     def transform(self, batch: TensorDict) -> TensorDict:
         reward, group, episode = batch["reward"], batch["group"], batch["episode"]
-        eligible = reward.isfinite() & (reward >= self.min_reward) & ~batch.get("masked", torch.tensor(False))
+        eligible = reward.isfinite() & (reward >= self.min_reward) & ~masked_rows(batch)
         rows = (first_rows(batch) & eligible).nonzero()[:, 0]
         for key in (episode, -reward, group):
             rows = rows[key[rows].argsort(stable=True)]

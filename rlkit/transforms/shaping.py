@@ -8,23 +8,24 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.data import column, episode_tokens, require, sum_by
+from rlkit.data import column, episode_tokens, first_rows, masked_rows, require, sum_by
 from rlkit.errors import InputError
-from rlkit.transforms.token_rewards import set_reward, token_rewards
+from rlkit.transforms.token_rewards import REWARD_KEYS, set_reward, token_rewards
 from rlkit.transforms.transform import Transform
 
-_READ = ("reward", "episode", "part", ("tokens", "sampled"))
 _WRITTEN = ("reward", ("tokens", "reward"))
 
 
 class WeightedReward(Transform):
-    """Makes ``reward`` anew from ``rewards.<name>``, so it comes before other shaping. A missing part counts as 0.
+    """Makes ``reward`` anew from ``rewards.<name>``, so it comes before other shaping.
+
+    As in a ``Rubric``, a reward that is missing for an episode takes its group's mean, and so gives no advantage.
 
     Args:
         weights: One for each of the batch's rewards. That of ``"env"`` applies to each turn's reward.
     """
 
-    in_keys = ("rewards", *_READ)
+    in_keys = ("rewards", "group", *REWARD_KEYS)
     out_keys = _WRITTEN
 
     def __init__(self, weights: Mapping[str, float]) -> None:
@@ -35,7 +36,9 @@ class WeightedReward(Transform):
         parts = dict(batch["rewards"].items())
         if missing := parts.keys() - self.weights.keys():
             raise InputError(f"WeightedReward has no weight for the batch's rewards: {', '.join(sorted(missing))}.")
-        total = torch.stack([self.weights[name] * values.nan_to_num() for name, values in parts.items()]).sum(0)
+        # An env that gave no reward has added nothing.
+        filled = {name: x.nan_to_num() if name == "env" else _without_gaps(x, batch) for name, x in parts.items()}
+        total = torch.stack([self.weights[name] * values for name, values in filled.items()]).sum(0)
         batch["tokens", "reward"] = token_rewards(batch) * self.weights.get("env", 1.0)
         return set_reward(batch, torch.where(batch["reward"].isfinite(), total, torch.nan))
 
@@ -43,7 +46,7 @@ class WeightedReward(Transform):
 class OverlongPenalty(Transform):
     """DAPO's soft punishment: from 0 at ``max_length - soft_length`` sampled tokens, up to 1 at ``max_length``."""
 
-    in_keys = _READ
+    in_keys = REWARD_KEYS
     out_keys = _WRITTEN
 
     def __init__(self, max_length: int, soft_length: int) -> None:
@@ -60,7 +63,7 @@ class OverlongPenalty(Transform):
 class TruncationPenalty(Transform):
     """Takes ``penalty`` from the reward of each episode that was cut off: its stop reason is ``"length"``."""
 
-    in_keys = ("stop_reason", *_READ)
+    in_keys = ("stop_reason", *REWARD_KEYS)
     out_keys = _WRITTEN
 
     def __init__(self, penalty: float = 1.0) -> None:
@@ -78,7 +81,7 @@ class MaskTruncated(Transform):
     out_keys = ("masked",)
 
     def transform(self, batch: TensorDict) -> TensorDict:
-        return batch.set("masked", _truncated(batch) | batch.get("masked", False))
+        return batch.set("masked", _truncated(batch) | masked_rows(batch))
 
 
 class KLPenalty(Transform):
@@ -87,7 +90,7 @@ class KLPenalty(Transform):
     The log-prob is ``old_log_prob`` if the batch has it, else ``engine_log_prob``, which costs no pass.
     """
 
-    in_keys = (("tokens", "ref_log_prob"), *_READ)
+    in_keys = (("tokens", "ref_log_prob"), *REWARD_KEYS)
     out_keys = _WRITTEN
 
     def __init__(self, beta: float) -> None:
@@ -102,6 +105,12 @@ class KLPenalty(Transform):
         penalty = torch.where(paying, self.beta * (tokens[name] - tokens["ref_log_prob"]), 0)
         batch["tokens", "reward"] = token_rewards(batch) - penalty
         return batch.set("reward", batch["reward"] - sum_by(penalty.sum(1), batch["episode"]))
+
+
+def _without_gaps(values: Tensor, batch: TensorDict) -> Tensor:
+    known, group = first_rows(batch) & values.isfinite(), batch["group"]
+    mean = sum_by(values.double().where(known, 0), group) / sum_by(known.long(), group).clamp(min=1)
+    return values.where(values.isfinite(), mean.to(values.dtype))
 
 
 def _truncated(batch: TensorDict) -> Tensor:

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from rlkit.data import sum_by
 
+REWARD_KEYS = ("reward", "episode", "part", ("tokens", "sampled"))
+"""What both functions read."""
+
 
 def token_rewards(batch: TensorDict) -> Tensor:
     """``[N, T]``, adding up to each episode's ``reward``; 0 for an episode that was not scored.

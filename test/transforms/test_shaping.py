@@ -11,6 +11,7 @@ from tiny import ragged_batch
 
 from rlkit import GroupAdvantage, InputError
 from rlkit.data import as_column, from_rows, sum_by
+from rlkit.rewards import Rubric
 from rlkit.transforms import KLPenalty, MaskTruncated, OverlongPenalty, TruncationPenalty, WeightedReward
 
 
@@ -53,10 +54,28 @@ def test_weighted_reward_scales_each_turns_reward_where_it_stands():
         row("-s", {"reward": [1]}, reward=None, rewards={"env": 1, "style": None}),
     ]
     batch = WeightedReward({"env": 2, "style": 0.5})(from_rows(rows))
-    assert batch["reward"].tolist() == approx([8, 2, math.nan], nan_ok=True)
-    assert on_sampled(batch, "reward") == [2, 6, 2, 0]
+    assert batch["reward"].tolist() == approx([8, 4, math.nan], nan_ok=True)
+    assert on_sampled(batch, "reward") == [2, 6, 4, 0]
     with pytest.raises(InputError, match=r"no weight .* style"):
         WeightedReward({"env": 2, "stile": 0.5})(batch)
+
+
+def test_weighing_afterwards_gives_what_the_rubric_would_have():
+    def a(completions):
+        return [1, None, 0, 5]
+
+    def b(completions):
+        return [None, 2, 2, None]
+
+    def never(completions):
+        return [None] * 4
+
+    scores = Rubric([a, b, never], [2, 0.5, 3]).submit(completions=[""] * 4).result()
+    parts = [{name: values[i] for name, values in scores.parts.items()} for i in range(4)]
+    rows = [row("-s", reward=0, rewards=parts[i], episode=i) for i in range(4)]
+    rows += [row("-s", reward=0, rewards=parts[3], episode=3, part=1), row("-s", reward=0, rewards={"a": 9}, group=1)]
+    batch = WeightedReward({"a": 2, "b": 0.5, "never": 3})(from_rows(rows))
+    assert batch["reward"].tolist() == approx([*scores.total, scores.total[3], 18])
 
 
 SHAPING = [OverlongPenalty(8, 6), TruncationPenalty(), KLPenalty(0.3), WeightedReward({"a": 2})]
