@@ -5,8 +5,8 @@ from __future__ import annotations
 import random
 
 import torch
-from tensordict import TensorDict
 
+from rlkit.data import from_rows
 from rlkit.engines.engine import Generation, Request, Sampling
 from rlkit.engines.sampler import Stream
 from rlkit.errors import RunError
@@ -58,11 +58,8 @@ class WeightCheck:
 
     @torch.no_grad()
     def _gap(self, request: Request, generation: Generation) -> float:
-        ids, start = torch.tensor([[*request.prompt, *generation.ids]]), len(request.prompt)
-        row = {
-            "tokens": {"id": ids, "sampled": torch.arange(ids.shape[1])[None] >= start},
-            "length": torch.tensor([ids.shape[1]]),
-            "temperature": torch.tensor([_SAMPLING.temperature]),
-        }
-        expected = self.policy(TensorDict(row, [1])).log_prob[0, start:].cpu()
+        start = len(request.prompt)
+        tokens = {"id": [*request.prompt, *generation.ids], "sampled": [False] * start + [True] * len(generation.ids)}
+        batch = from_rows([{"tokens": tokens, "temperature": _SAMPLING.temperature}])
+        expected = self.policy(batch).log_prob[0, start:].cpu()
         return float((expected - torch.tensor(generation.log_probs)).abs().mean())

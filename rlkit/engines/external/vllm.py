@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-import random
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from rlkit.engines.external import weights
@@ -20,6 +18,7 @@ from rlkit.engines.external.vllm_worker import EXTENSION
 from rlkit.errors import InputError, RunError, import_extra
 from rlkit.models import Policy
 from rlkit.models.machine import total_memory
+from rlkit.random_state import keeping_random_state
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """What ``max_lora_rank`` may be."""
@@ -109,20 +108,17 @@ class VLLMEngine(ExternalEngine):
 
     def _launch(self, settings: dict[str, Any]) -> Any:
         """vLLM seeds the global generators and takes over the number of torch's threads: both are undone."""
-        saved = random.getstate(), np.random.get_state(), torch.set_num_threads, torch.get_num_threads()
-        gpus = [self.policy.device] if self.policy.device.type == "cuda" else []
+        set_threads, threads = torch.set_num_threads, torch.get_num_threads()
         try:
-            with torch.random.fork_rng(gpus):
+            with keeping_random_state():
                 torch.cuda.empty_cache()
                 return self._vllm.LLM(str(self._folder), **settings)
         except (ValueError, TypeError) as error:
             self._temporary.cleanup()
             raise InputError(f"vLLM cannot start with this model and these options: {error}") from error
         finally:
-            random.setstate(saved[0])
-            np.random.set_state(saved[1])
-            torch.set_num_threads = saved[2]
-            torch.set_num_threads(saved[3])
+            torch.set_num_threads = set_threads
+            set_threads(threads)
 
     def _send_weights(self) -> None:
         if self._asleep:
