@@ -103,8 +103,7 @@ class Collector:
             played = self._play(count - len(groups))
             self.tally.add(played)
             self._spent += [group.id for group in played]
-            if not self.tally.unproven:  # Else other tasks must show that what failed can work.
-                groups += [group for group in played if group.rows]
+            groups += [group for group in played if group.rows and not group.failures.keys() & self.tally.unproven]
         return groups
 
     def _play(self, count: int) -> list[Group]:

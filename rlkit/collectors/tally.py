@@ -27,7 +27,7 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.unproven: dict[str, str] = {}
-        self._groups_in_doubt = 0
+        self._groups_in_doubt: Counter[str] = Counter()
         self._worked: set[str] = set()
         self._reported: set[str] = set()
         self._failed_rounds: Counter[str] = Counter()
@@ -58,9 +58,10 @@ class Tally:
             self._failed_rounds[name] = self._failed_rounds[name] + 1 if len(failures) == len(outcomes) else 0
             if self._failed_rounds[name] >= _MOST_FAILED_ROUNDS:
                 raise _always_fails(name, failures[-1])
-        self._groups_in_doubt = self._groups_in_doubt + len(groups) if self.unproven else 0
-        if self._groups_in_doubt >= _MOST_GROUPS_IN_DOUBT:
-            self.require_proven()
+        for name, failure in self.unproven.items():  # Only its own groups count: a mixture may draw it rarely.
+            self._groups_in_doubt[name] += sum(name in group.failures for group in groups)
+            if self._groups_in_doubt[name] >= _MOST_GROUPS_IN_DOUBT:
+                raise _always_fails(name, failure)
         for name, outcomes in calls.items():
             if failure := next(filter(None, outcomes), ""):
                 self._report(f"{name}/failures", f"A call of {name} failed; its episodes are not scored:\n{failure}")

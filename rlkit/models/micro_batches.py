@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -84,12 +85,12 @@ def plan_micro_batches(
     units = list(members.values())
     cut = _cut_where_little_is_shared if shared else _cut_padded
     ends = list(cut([[rows[i] for i in own] for own in units], token_budget))
-    return [[i for own in units[start:end] for i in own] for start, end in zip([0, *ends], ends, strict=False)]
+    return [[i for own in units[start:end] for i in own] for start, end in itertools.pairwise([0, *ends])]
 
 
 def _cut_where_little_is_shared(units: list[list[Ids]], budget: int) -> Iterator[int]:
     """End each pass where it wastes least for each of its tokens. The next computes again what spans the cut."""
-    spanning = np.array([0, *(common_prefix(a[-1], b[0]) for a, b in zip(units, units[1:], strict=False)), 0])
+    spanning = np.array([0, *(common_prefix(a[-1], b[0]) for a, b in itertools.pairwise(units)), 0])
     sizes = np.array([sum(map(len, rows)) - sum(map(common_prefix, rows, rows[1:])) for rows in units])
     before = np.concatenate([[0], np.cumsum(sizes - spanning[:-1])])
     start = 0

@@ -28,7 +28,7 @@ class Trunk:
         return all(common_prefix(self.tokens, row[:-1]) == len(self.tokens) for row in rows)
 
     def states(self, run: Callable[[PrefixTree, Callable[[Attention], Attention]], Any]) -> Tensor:
-        """``[tokens, H]``. The first time, ``run`` computes a tree, with its attention wrapped by the given function."""
+        """``[tokens, H]``. The first time, ``run`` computes a tree, its attention wrapped by the given function."""
         if not self._copies:
             layers: dict[int, tuple[Tensor, Tensor]] = {}
 

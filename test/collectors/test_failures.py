@@ -58,11 +58,23 @@ def test_a_reward_that_fails_on_the_first_prompt_alone_does_not_stop_the_run(eng
 
 
 @pytest.mark.parametrize("weight", [1e-9, 1, 5])
-def test_no_batch_comes_after_a_reward_has_only_ever_failed(engine, weight):
+def test_a_reward_that_only_ever_fails_is_in_no_batch_and_stops_the_run_at_its_fifth_call(engine, weight):
     tasks = Mixture({"bad": Tasks(["a"], broken), "good": Tasks(["b"], one)}, [1, weight])
     with pytest.raises(RunError, match="no judge"):
         for batch in itertools.islice(Collector(tasks, engine, 1, num_generations=1), 100):
-            assert not tasks.sources["bad"].draws, batch
+            assert column(batch, "task") == ["good"]
+    assert tasks.sources["bad"].draws == 5
+
+
+def test_a_rare_source_whose_first_call_fails_does_not_stop_the_run(engine):
+    calls = itertools.count()
+
+    def flaky(completions):
+        return one(completions) if next(calls) else broken(completions)
+
+    tasks = Mixture({"rare": Tasks(["a"], flaky), "common": Tasks(["b"], one)}, [1, 30])
+    batches = itertools.islice(Collector(tasks, engine, 1, num_generations=1), 200)
+    assert any(column(batch, "task") == ["rare"] for batch in batches)
 
 
 def test_an_evaluation_whose_only_call_fails_stops(engine):
