@@ -8,7 +8,6 @@ import json
 import os
 import platform
 import re
-import statistics
 import subprocess
 import sys
 import tarfile
@@ -27,13 +26,14 @@ _AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABL
 def compare(
     workloads: str = "",
     dtype: str = "",
-    steps: int = 3,
+    steps: int = 4,
+    peer_steps: int = 3,
     device: str = "cpu",
     data: str = "openai/gsm8k",
     tokenizer: str = SMALL,
     avx2: bool = False,
-    command_line: bool = False,
-    peer: str = "",
+    search: bool = False,
+    vllm_python: str = "",
     against: str = "",
     results: Path = publish.RESULTS,
 ) -> None:
@@ -42,13 +42,14 @@ def compare(
     Args:
         workloads: Names from workloads.py, with commas between; by default all those for the device.
         dtype: float32 or bfloat16; by default float32 on a CPU and bfloat16 on a GPU.
-        steps: Steps of each side. The first is a warm-up.
+        steps: Steps of rlkit. The first is a warm-up, unless it is the only one.
+        peer_steps: Steps of the peer, likewise.
         device: cpu or cuda.
         data: GSM8K, as a hub id or a JSONL file.
         tokenizer: SmolLM2's tokenizer, as a hub id or a folder.
         avx2: Hold both sides to AVX2 instructions.
-        command_line: Run GRPO through `rlkit grpo`, as the other recipes always are.
-        peer: The peer's settings as DTYPE:MICRO_BATCH. By default each candidate takes a step, and the best is timed.
+        search: Let each of the peer's candidate settings take a step, and time the best in the place of the first.
+        vllm_python: A Python with vLLM and rlkit. Without it, sampling has no peer.
         against: Compare with rlkit at this commit in the place of the peer, and write nothing.
         results: The JSON file that the figures are merged into. The docs are rewritten only for the default.
     """
@@ -57,32 +58,31 @@ def compare(
     environment = os.environ | (_AVX2 if avx2 else {})
     for name in workloads.split(",") if workloads else own:
         case = {"workload": name, "steps": steps, "device": device, "data": data, "tokenizer": tokenizer}
-        ours = case | {"side": "rlkit_side", "dtype": dtype, "command_line": command_line}
+        ours = case | {"side": "rlkit_side", "dtype": dtype}
         result = {"rlkit": measure(ours, environment)}
         if against:
             then, now = publish.step_time(measure_at(against, ours, environment)), publish.step_time(result["rlkit"])
             print(f"{name}: {then:.2f} s at {against}, {now:.2f} s now ({then / now:.2f}x)")
             continue
         if WORKLOADS[name].micro_batches:
-            settings = best_peer(case, dtype, environment) if not peer else _settings(*peer.split(":"))
-            result["peer"] = measure(case | settings, environment) | settings
+            settings = best_peer(case, dtype, environment, search)
+            result["peer"] = measure(case | settings | {"steps": peer_steps}, environment) | settings
+        elif WORKLOADS[name].method == "sampling" and vllm_python:
+            result["peer"] = measure(ours | {"side": "vllm_side"}, environment, vllm_python)
         title = f"{machine(device)}{', held to AVX2' * avx2}, {dtype}"
         publish.merge(results, title, name, result | {"versions": versions()})
-    if results == publish.RESULTS and not against:
-        publish.write_docs()
+        if results == publish.RESULTS:
+            publish.write_docs()
 
 
-def measure(case: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
-    command = [sys.executable, str(HERE / "measure.py"), *(f"--{key}={value}" for key, value in case.items())]
+def measure(case: dict[str, Any], environment: dict[str, str], python: str = sys.executable) -> dict[str, Any]:
+    command = [python, str(HERE / "measure.py"), *(f"--{key}={value}" for key, value in case.items())]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr[-2000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
     shown = " ".join(str(case.get(key, "")) for key in ("workload", "side", "dtype", "micro_batch"))
-    print(
-        f"{shown}: {statistics.fmean(result['steps'][1:] or result['steps']):.2f} s, {result['memory']:.1f} GB",
-        flush=True,
-    )
+    print(f"{shown}: {publish.describe(result)}", flush=True)
     return result
 
 
@@ -93,13 +93,13 @@ def measure_at(commit: str, case: dict[str, Any], environment: dict[str, str]) -
         return measure(case, environment | {"PYTHONPATH": folder})
 
 
-def best_peer(case: dict[str, Any], dtype: str, environment: dict[str, str]) -> dict[str, Any]:
+def best_peer(case: dict[str, Any], dtype: str, environment: dict[str, str], search: bool) -> dict[str, Any]:
     """The fastest micro-batch with the first format, then the fastest format with that micro-batch."""
     formats = ["float32"] if dtype == "float32" else ["bfloat16-weights", "bfloat16"]
     times: dict[tuple[str, int], float] = {}
 
     def fastest(candidates: list[tuple[str, int]]) -> tuple[str, int]:
-        for candidate in candidates if len(candidates) > 1 else ():
+        for candidate in candidates if search and len(candidates) > 1 else ():
             if candidate not in times:
                 times[candidate] = measure(case | _settings(*candidate) | {"steps": 1}, environment)["steps"][0]
         return min(candidates, key=lambda candidate: times.get(candidate, 0))
@@ -108,8 +108,8 @@ def best_peer(case: dict[str, Any], dtype: str, environment: dict[str, str]) -> 
     return _settings(*fastest([(name, size) for name in formats]))
 
 
-def _settings(dtype: str, micro_batch: int | str) -> dict[str, Any]:
-    return {"side": "trl_side", "dtype": dtype, "micro_batch": int(micro_batch)}
+def _settings(dtype: str, micro_batch: int) -> dict[str, Any]:
+    return {"side": "trl_side", "dtype": dtype, "micro_batch": micro_batch}
 
 
 def machine(device: str) -> str:

@@ -17,7 +17,7 @@ import workloads
 
 @dataclass
 class Case:
-    """``side`` is ``rlkit_side`` or ``trl_side``. The peer's ``dtype`` may also be ``bfloat16-weights``."""
+    """``side`` names a module. The peer's ``dtype`` may also be ``bfloat16-weights``."""
 
     side: str
     workload: str
@@ -27,7 +27,6 @@ class Case:
     tokenizer: str
     device: str
     micro_batch: int = 0
-    command_line: bool = False
 
     def __post_init__(self) -> None:
         self.work = workloads.WORKLOADS[self.workload]
@@ -46,4 +45,6 @@ def peak_memory(device: str) -> float:
 if __name__ == "__main__":
     case: Any = jsonargparse.auto_cli(Case, as_positional=False)
     result = importlib.import_module(case.side).run(case)
+    if case.work.method != "to-target":  # The first step is a warm-up, unless it is the only one.
+        result |= {key: result[key][1:] or result[key] for key in ("steps", "updates") if key in result}
     print(json.dumps({"memory": peak_memory(case.device)} | result))

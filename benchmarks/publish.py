@@ -16,8 +16,11 @@ _CHARTED = ("short", "multi-turn", "few-shot", "gpu-0.5b", "gpu-7b")
 
 
 def step_time(side: dict[str, Any], key: str = "steps") -> float:
-    """The median, without the warm-up."""
-    return statistics.median(side[key][1:] or side[key])
+    return statistics.median(side[key])
+
+
+def describe(side: dict[str, Any]) -> str:
+    return f"{_spread(side)} s" + f", {_memory(side)} GB" * bool(side["memory"])
 
 
 def merge(path: Path, machine: str, workload: str, result: dict[str, Any]) -> None:
@@ -45,21 +48,25 @@ def table(machine: str, rows: dict[str, Any]) -> str:
     ]
     for name in filter(rows.__contains__, WORKLOADS):
         ours, peer = rows[name]["rlkit"], rows[name].get("peer")
-        cells = [WORKLOADS[name].description, _spread(ours), "", "", f"{ours['memory']:.1f}", "", "", ""]
+        cells = [WORKLOADS[name].description, _spread(ours), "", "", _memory(ours), "", "", ""]
         if peer:
             cells[2:4] = _spread(peer), f"**{step_time(peer) / step_time(ours):.1f}x**"
-            cells[5:7] = f"{peer['memory']:.1f}", f"{peer['dtype']}, {peer['micro_batch']} at a time"
-            if WORKLOADS[name].ragged:
-                cells[0] += f" ({ours['sampled']:.0f} and {peer['sampled']:.0f} tokens in the last step)"
-        if "limit" in ours and not WORKLOADS[name].ragged:
+            cells[5:7] = _memory(peer), peer.get("versions") or f"{peer['dtype']}, {peer['micro_batch']} at a time"
+            if "steps_taken" in ours:
+                cells[0] += f" (steps: {ours['steps_taken']} and {peer['steps_taken']})"
+        if "limit" in ours:
             cells[7] = f"{ours['limit'] / step_time(ours):.0%}, {ours['update_limit'] / step_time(ours, 'updates'):.0%}"
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 
 def _spread(side: dict[str, Any]) -> str:
-    timed = side["steps"][1:]
-    return f"{step_time(side):.1f}" + (f" ({min(timed):.1f}–{max(timed):.1f})" if len(timed) > 1 else "")
+    times, digits = side["steps"], 2 if step_time(side) < 2 else 1
+    return f"{step_time(side):.{digits}f}" + f" ({min(times):.{digits}f}–{max(times):.{digits}f})" * (len(times) > 1)
+
+
+def _memory(side: dict[str, Any]) -> str:
+    return f"{side['memory']:.1f}" if side["memory"] else ""
 
 
 def chart(results: dict[str, Any]) -> None:
@@ -78,6 +85,7 @@ def chart(results: dict[str, Any]) -> None:
     axes.set_xlabel("GRPO steps a second, as a multiple of the peer's")
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     figure.savefig(DOCS / "images" / "speed.png", dpi=110)
+    plt.close(figure)
 
 
 if __name__ == "__main__":

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import outside
+import time_to_target
 import torch
 import workloads
 
 import rlkit
 from rlkit.cli.main import main
+from rlkit.engines import Request, Sampling
 from rlkit.models import kernels
 from rlkit.models.tree import PrefixTree
 
 
 def run(case: Any) -> dict[str, Any]:
-    in_python = case.work.method in ("grpo", "update") and not case.command_line
-    return _in_python(case) if in_python else _command_line(case)
+    parts = {"sampling": _sampling, "evaluation": _evaluation, "outside": outside.run, "help": _help}
+    parts |= {"grpo": _grpo, "update": _grpo, "to-target": time_to_target.with_rlkit}
+    return _command_line(case) if case.work.command_line else parts.get(case.work.method, _command_line)(case)
 
 
-def _in_python(case: Any) -> dict[str, Any]:
+def make_policy(case: Any) -> rlkit.Policy:
     work, dtype = case.work, getattr(torch, case.dtype)
     model = workloads.load_model(work.model, dtype if work.lora else torch.float32, case.device)
-    policy = rlkit.Policy(rlkit.LoRA(work.lora).add_to(model) if work.lora else model, case.processor, dtype)
+    return rlkit.Policy(rlkit.LoRA(work.lora).add_to(model) if work.lora else model, case.processor, dtype)
+
+
+def _grpo(case: Any) -> dict[str, Any]:
+    work, policy = case.work, make_policy(case)
     batches = _given(case) if work.method == "update" else _collector(case, policy)
     advantage, learner = rlkit.GroupAdvantage(), rlkit.Learner(rlkit.GRPOLoss(policy))
     steps, updates = [], []
@@ -46,7 +57,7 @@ def _in_python(case: Any) -> dict[str, Any]:
     rows = [ids[: length - 1] for ids, length in zip(batch["tokens", "id"].numpy(), batch["length"], strict=True)]
     body = sum(m.weight.numel() for m in policy.backbone.body.modules() if isinstance(m, torch.nn.Linear))
     products = len(PrefixTree(rows).tokens) * body + sampled * policy.head.linear.weight.numel()
-    unit = products / _matrix_rate(dtype, case.device)
+    unit = products / _matrix_rate(policy.dtype, case.device)
     update_limit = unit * (4 if work.lora else 6)
     limits = {"update_limit": update_limit, "limit": update_limit + 2 * unit * (work.method != "update")}
     return {"steps": steps, "updates": updates, "sampled": sampled, "longest": int(batch["length"].max())} | limits
@@ -65,27 +76,55 @@ def _collector(case: Any, policy: rlkit.Policy) -> rlkit.Collector:
             result = workloads.tool_result(case.problems, case.processor, self.number, self.turn)
             return rlkit.Step(result, done=self.turn == work.turns)
 
+    class Ragged(rlkit.LocalEngine):
+        lengths = itertools.cycle(work.lengths)
+
+        def add(self, request: Request) -> None:
+            object.__setattr__(request, "max_tokens", next(self.lengths))
+            super().add(request)
+
     return rlkit.Collector(
         rlkit.Tasks(case.rows, [workloads.spread_reward], env=Tool if work.turns > 1 else None),
-        rlkit.LocalEngine(policy),
+        (Ragged if work.shortest else rlkit.LocalEngine)(policy),
         work.prompts,
         num_generations=work.generations,
         max_completion_length=work.tokens * work.turns,
         max_turn_length=work.tokens,
-        ignore_eos=not work.ragged,
+        ignore_eos=True,
     )
 
 
 def _given(case: Any) -> Iterator[Any]:
-    prompts = [
-        case.processor.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in case.rows
-    ]
+    prompts = workloads.prompt_ids(case.rows, case.processor)
     completions, rows = workloads.given_completions(case.work), []
     for i, (ids, reward) in enumerate(zip(completions, workloads.spread_reward(completions), strict=True)):
         prompt = prompts[i // case.work.generations]
         tokens = {"id": prompt + ids, "sampled": [False] * len(prompt) + [True] * len(ids)}
         rows.append({"tokens": tokens, "group": i // case.work.generations, "reward": reward})
     return itertools.repeat(rlkit.data.from_rows(rows))
+
+
+def _sampling(case: Any) -> dict[str, Any]:
+    engine, work = rlkit.LocalEngine(make_policy(case)), case.work
+    prompts = workloads.prompt_ids(case.rows, case.processor) * work.generations
+    requests = [Request(prompt, work.tokens, seed, Sampling(ignore_eos=True)) for seed, prompt in enumerate(prompts)]
+
+    def step() -> None:
+        engine.generate(requests)
+        engine.decoder.cache.clear()
+
+    return {"steps": workloads.times(step, case.steps)}
+
+
+def _evaluation(case: Any) -> dict[str, Any]:
+    tasks, engine = rlkit.Tasks(case.rows, [workloads.spread_reward]), rlkit.LocalEngine(make_policy(case))
+    evaluate = rlkit.Evaluator(tasks, engine, max_completion_length=case.work.tokens, ignore_eos=True)
+    return {"steps": workloads.times(evaluate, case.steps)}
+
+
+def _help(case: Any) -> dict[str, Any]:
+    step = functools.partial(subprocess.run, [sys.executable, "-m", "rlkit", "--help"], check=True, capture_output=True)
+    return {"steps": workloads.times(step, case.steps), "memory": None}
 
 
 def _matrix_rate(dtype: torch.dtype, device: str) -> float:
@@ -116,7 +155,7 @@ def _command_line(case: Any) -> dict[str, Any]:
             flags |= {
                 "num_generations": work.generations,
                 "max_completion_length": work.tokens,
-                "ignore_eos": not work.ragged,
+                "ignore_eos": True,
             }
             if work.method != "distill":
                 flags["reward"] = f"{workloads.__file__}:spread_reward"

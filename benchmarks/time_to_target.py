@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import itertools
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from typing import Any
 
-import jsonargparse
 from workloads import SMALL
 
 TARGET, MOST_STEPS, LEARNING_RATE, TOKENS = 0.6, 60, 2e-5, 20
@@ -20,10 +17,26 @@ def reached(rewards: list[float]) -> bool:
     return len(rewards) >= 3 and statistics.fmean(rewards[-3:]) >= TARGET
 
 
-def with_rlkit(seed: int, dtype: str) -> tuple[float, list[float]]:
+def with_rlkit(case: Any) -> dict[str, Any]:
+    return _seeds(_rlkit, case)
+
+
+def with_trl(case: Any) -> dict[str, Any]:
+    return _seeds(_trl, case)
+
+
+def _seeds(train: Any, case: Any) -> dict[str, Any]:
+    """Loading the model is not timed."""
+    runs = [train(seed, case) for seed in range(3)]
+    if not all(reached(rewards) for _, rewards in runs):
+        raise RuntimeError(f"A run did not reach the target: {runs}")
+    return {"steps": [seconds for seconds, _ in runs], "steps_taken": [len(rewards) for _, rewards in runs]}
+
+
+def _rlkit(seed: int, case: Any) -> tuple[float, list[float]]:
     import rlkit
 
-    policy = rlkit.Policy.from_pretrained(SMALL, dtype=dtype)
+    policy = rlkit.Policy.from_pretrained(SMALL, device="cpu", dtype=case.dtype)
     tasks = rlkit.envs.BUILT_IN["arithmetic"](seed=seed)
     collector = rlkit.Collector(tasks, rlkit.LocalEngine(policy), max_completion_length=TOKENS, seed=seed)
     advantage, learner, rewards = rlkit.GroupAdvantage(), rlkit.Learner(rlkit.GRPOLoss(policy), LEARNING_RATE), []
@@ -35,7 +48,7 @@ def with_rlkit(seed: int, dtype: str) -> tuple[float, list[float]]:
     return time.perf_counter() - started, rewards
 
 
-def with_trl(seed: int, dtype: str) -> tuple[float, list[float]]:
+def _trl(seed: int, case: Any) -> tuple[float, list[float]]:
     import datasets
     import transformers
     import trl
@@ -61,13 +74,13 @@ def with_trl(seed: int, dtype: str) -> tuple[float, list[float]]:
         config = trl.GRPOConfig(
             folder,
             max_steps=MOST_STEPS,
-            per_device_train_batch_size=16,
-            gradient_accumulation_steps=4,
+            per_device_train_batch_size=case.micro_batch,
+            gradient_accumulation_steps=64 // case.micro_batch,
             max_completion_length=TOKENS,
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             epsilon_high=0.28,
-            bf16=dtype == "bfloat16",
+            bf16=case.dtype != "float32",
             model_init_kwargs={"dtype": "float32"},
             use_cpu=True,
             gradient_checkpointing=False,
@@ -80,19 +93,3 @@ def with_trl(seed: int, dtype: str) -> tuple[float, list[float]]:
         started = time.perf_counter()
         trainer.train()
         return time.perf_counter() - started, rewards
-
-
-def main(dtype: str = "float32", side: str = "", seed: int = 0) -> None:
-    """Run both sides on three seeds, each in a process of its own; or, with ``side``, that one run."""
-    if side:
-        seconds, rewards = {"rlkit": with_rlkit, "trl": with_trl}[side](seed, dtype)
-        outcome = "reached" if reached(rewards) else "MISSED"
-        print(f"\n{side}, seed {seed}: {outcome} in {len(rewards)} steps, {seconds:.0f} s")
-        return
-    for seed, side in itertools.product(range(3), ("rlkit", "trl")):
-        command = [sys.executable, __file__, f"--dtype={dtype}", f"--side={side}", f"--seed={seed}"]
-        print(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1], flush=True)
-
-
-if __name__ == "__main__":
-    jsonargparse.auto_cli(main)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 import time
 from typing import Any
 
 import datasets
 import peft
+import time_to_target
 import torch
 import transformers
 import trl
@@ -26,13 +28,28 @@ class _Clock(transformers.TrainerCallback):
     on_step_end = on_train_begin
 
 
+class _Ragged(transformers.StoppingCriteria):
+    """``generate`` pads a stopped row with the end token, and the first of those counts as sampled."""
+
+    def __init__(self, work: workloads.Workload) -> None:
+        self.lengths, self.drawn = torch.tensor(work.lengths * work.prompts), 0
+
+    def __call__(self, ids: Any, *_: Any, **__: Any) -> Any:
+        self.drawn = self.drawn % int(self.lengths.max()) + 1
+        return ((self.drawn >= self.lengths - 1) & (self.lengths < self.lengths.max())).to(ids.device)
+
+
 def run(case: Any) -> dict[str, Any]:
     work = case.work
+    if work.method == "to-target":
+        return time_to_target.with_trl(case)
     stored = torch.bfloat16 if case.dtype == "bfloat16-weights" else torch.float32
     # cuDNN's attention builds a plan for each new length, which makes generation several times slower.
     torch.backends.cuda.enable_cudnn_sdp(work.method == "update")
     if work.turns > 1:
         return {"steps": _generate_per_turn(case, workloads.load_model(work.model, stored, case.device))}
+    if work.method == "evaluation":
+        return {"steps": _evaluate(case, workloads.load_model(work.model, stored, case.device))}
     clock = _Clock()
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(case, stored, folder, callbacks=[clock])
@@ -64,7 +81,7 @@ def make_trainer(case: Any, stored: torch.dtype, folder: str, **options: Any) ->
     }
     sampling = {
         "max_completion_length": work.tokens,
-        "generation_kwargs": {} if work.ragged else {"min_new_tokens": work.tokens},
+        "generation_kwargs": {"min_new_tokens": work.tokens},
     }
     options |= {"train_dataset": datasets.Dataset.from_list(case.rows), "processing_class": case.processor}
     if work.lora:
@@ -85,6 +102,8 @@ def make_trainer(case: Any, stored: torch.dtype, folder: str, **options: Any) ->
     if work.method == "distill":
         teacher = workloads.load_model(workloads.MEDIUM, stored, case.device)
         return trl.DistillationTrainer(model, teacher, trl.DistillationConfig(**settings, **sampling), **options)
+    if work.shortest:
+        model.generate = functools.partial(model.generate, stopping_criteria=[_Ragged(work)])
     config = trl.GRPOConfig(
         **settings, **sampling, num_generations=work.generations, epsilon_high=0.28, shuffle_dataset=False
     )
@@ -95,27 +114,40 @@ def make_trainer(case: Any, stored: torch.dtype, folder: str, **options: Any) ->
     return trainer
 
 
+def _padded(case: Any, rows: list[list[int]]) -> Any:
+    return case.processor.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(case.device)
+
+
+def _generate(case: Any, model: Any, rows: list[list[int]]) -> list[list[int]]:
+    lengths = {"min_new_tokens": case.work.tokens, "max_new_tokens": case.work.tokens}
+    with torch.autocast(case.device, torch.bfloat16, enabled=case.dtype == "bfloat16"):
+        drawn = model.generate(**_padded(case, rows), do_sample=True, top_k=0, **lengths)
+    return drawn[:, -case.work.tokens :].tolist()
+
+
+def _evaluate(case: Any, model: Any) -> list[float]:
+    """TRL's own evaluation also computes a loss. This is its sampling alone, with prompts of like length together."""
+
+    def step() -> None:
+        prompts = sorted(workloads.prompt_ids(case.rows, case.processor), key=len)
+        for start in range(0, len(prompts), case.micro_batch):
+            workloads.spread_reward(_generate(case, model, prompts[start : start + case.micro_batch]))
+
+    return workloads.times(step, case.steps)
+
+
 def _generate_per_turn(case: Any, model: Any) -> list[float]:
     """TRL's tool loop refuses SmolLM2, whose template has no tools. This is that loop's work, written plainly."""
     work, tokenizer, device = case.work, case.processor, case.device
     optimizer, times = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True), []
     autocast = torch.autocast(device, torch.bfloat16, enabled=case.dtype == "bfloat16")
-    prompts = [
-        tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in case.rows
-    ]
-
-    def padded(rows: list[list[int]]) -> Any:
-        return tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(device)
-
+    prompts = workloads.prompt_ids(case.rows, tokenizer)
     for _ in range(case.steps):
         started = time.perf_counter()
         rows = [list(prompt) for prompt in prompts for _ in range(work.generations)]
         sampled: list[list[int]] = [[] for _ in rows]
         for turn in range(1, work.turns + 1):
-            with autocast:
-                lengths = {"min_new_tokens": work.tokens, "max_new_tokens": work.tokens}
-                drawn = model.generate(**padded(rows), do_sample=True, top_k=0, **lengths)[:, -work.tokens :]
-            for i, ids in enumerate(drawn.tolist()):
+            for i, ids in enumerate(_generate(case, model, rows)):
                 result = workloads.tool_result(case.problems, tokenizer, i, turn)
                 glue = f"<|im_end|>\n<|im_start|>user\n{result}<|im_end|>\n<|im_start|>assistant\n" * (
                     turn < work.turns
@@ -127,7 +159,7 @@ def _generate_per_turn(case: Any, model: Any) -> list[float]:
         advantage = ((reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-4)).flatten()
         for start in range(0, len(rows), case.micro_batch):
             part = slice(start, start + case.micro_batch)
-            inputs, width = padded(rows[part]), max(map(len, sampled[part]))
+            inputs, width = _padded(case, rows[part]), max(map(len, sampled[part]))
             mask = torch.tensor([[0] * (width - len(row)) + row for row in sampled[part]], device=device)
             with autocast:
                 logits = model(**inputs, logits_to_keep=width + 1, use_cache=False).logits[:, :-1]

@@ -1,20 +1,20 @@
-"""Tokens a second of bare vLLM, of ``VLLMEngine`` and of ``LocalEngine``, on the same work.
+"""Tokens a second of bare vLLM and of ``VLLMEngine``, on the same work.
 
 python benchmarks/vllm_overhead.py
 
-Bare vLLM is ``LLM.generate`` on the engine's own ``LLM``, with the same seeds and log-probs. The three take turns.
+Bare vLLM is ``LLM.generate`` on the engine's own ``LLM``, with the same seeds and log-probs. The two take turns.
 """
 
 import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import vllm
 
-from rlkit import LocalEngine, Policy, VLLMEngine
-from rlkit.engines import Engine, Request, Sampling
+from rlkit import Policy, VLLMEngine
+from rlkit.engines import Request, Sampling
 
 
 def main() -> None:
@@ -37,11 +37,11 @@ def main() -> None:
         outputs = engine.llm.generate([{"prompt_token_ids": r.prompt} for r in requests], params, use_tqdm=False)
         return sum(len(output.outputs[0].token_ids) for output in outputs)
 
-    def through(engine: Engine) -> Callable[[Sequence[Request]], int]:
-        return lambda requests: sum(len(generation.ids) for generation in engine.generate(requests))
+    def wrapped(requests: Sequence[Request]) -> int:
+        return sum(len(generation.ids) for generation in engine.generate(requests))
 
     with VLLMEngine(policy) as engine:
-        sides = {"VLLMEngine": through(engine), "bare vLLM": bare, "LocalEngine": through(LocalEngine(policy))}
+        sides = {"VLLMEngine": wrapped, "bare vLLM": bare}
         rates: dict[str, list[float]] = {name: [] for name in sides}
         for side in sides.values():
             side(work(4))

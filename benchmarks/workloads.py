@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import timeit
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,13 +36,15 @@ class Workload:
     """One step's work. Every step has the same GSM8K prompts, and no group is flat.
 
     Attributes:
-        method: A recipe's name; ``update`` is GRPO's update alone, on given completions.
+        method: A recipe's name, or a part: ``update`` (GRPO's, on given completions), ``sampling``, ``evaluation``,
+            ``outside`` (all but the model), ``help``, or ``to-target`` (whole runs of the default task).
         tokens: Sampled in each turn, or in each given answer.
         shots: Worked examples before each question.
         system_tokens: The length of a system prompt that all prompts share.
         prompt_tokens: Fill each prompt to this length with text of its own.
-        ragged: Let rows stop at their end token; otherwise all have ``tokens`` tokens.
-        micro_batches: The peer's micro-batch sizes to try.
+        shortest: Lengths rise from this to ``tokens`` within each group, by a constant factor.
+        command_line: Run GRPO through ``rlkit grpo``, as the other recipes always are.
+        micro_batches: The peer's micro-batch sizes to try, the likeliest first. Without any, there is no peer.
     """
 
     description: str
@@ -54,8 +58,15 @@ class Workload:
     system_tokens: int = 0
     prompt_tokens: int = 0
     lora: int = 0
-    ragged: bool = False
-    micro_batches: tuple[int, ...] = (4, 8)
+    shortest: int = 0
+    command_line: bool = False
+    micro_batches: tuple[int, ...] = (4, 2, 8)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of a group's completions."""
+        factor = (self.shortest or self.tokens) / self.tokens
+        return [round(self.tokens * factor ** (i / max(self.generations - 1, 1))) for i in range(self.generations)]
 
 
 TOOL_TOKENS = 32
@@ -65,15 +76,19 @@ _GPU = Workload(
 _GPU_7B = replace(_GPU, model="Qwen2.5-7B", lora=16, micro_batches=(8,))
 WORKLOADS = {
     "short": Workload("short prompts, 4 x 8 x 64", micro_batches=(2, 4, 8, 16)),
+    "command": Workload("the same through `rlkit grpo`", command_line=True, micro_batches=()),
     "few-shot": Workload("4 worked examples, 2 x 8 x 64", prompts=2, shots=4, micro_batches=(1, 2, 4)),
     "multi-turn": Workload(
-        "4 turns of 32 + 32, 2 x 8", prompts=2, tokens=32, turns=4, system_tokens=300, micro_batches=(2, 4)
+        "4 turns of 32 + 32, 2 x 8", prompts=2, tokens=32, turns=4, system_tokens=300, micro_batches=(1, 2, 4)
+    ),
+    "long": Workload(
+        "2,000-token prompt, 1 x 4 x 32", prompts=1, generations=4, tokens=32, prompt_tokens=2000, micro_batches=(1,)
     ),
     "lora": Workload("LoRA, 4 x 8 x 64", lora=16),
     "360m": Workload("SmolLM2-360M, 2 x 8 x 64", model=MEDIUM, prompts=2),
-    "small-groups": Workload("8 x 4 x 16", prompts=8, generations=4, tokens=16),
-    "large-groups": Workload("1 x 32 x 32", prompts=1, generations=32, tokens=32),
-    "ragged": Workload("1 x 8 x up to 1,024", prompts=1, tokens=1024, ragged=True, micro_batches=(1, 2)),
+    "small-groups": Workload("small groups, 8 x 4 x 16", prompts=8, generations=4, tokens=16),
+    "large-groups": Workload("a large group, 1 x 32 x 32", prompts=1, generations=32, tokens=32),
+    "ragged": Workload("1 x 8 x 16 to 1,024", prompts=1, tokens=1024, shortest=16, micro_batches=(1, 2)),
     "sft": Workload("SFT, 16 x 64", "sft", prompts=16, generations=1),
     "dpo": Workload("DPO, 4 pairs, 512 + 64", "dpo", generations=1, prompt_tokens=512, micro_batches=(1, 2)),
     "reward-model": Workload(
@@ -82,6 +97,16 @@ WORKLOADS = {
     "distill": Workload("distillation from 360M, 16 x 64", "distill", prompts=16, generations=1),
     "ppo": Workload("PPO, 4 x 8 x 64", "ppo", micro_batches=()),
     "expert-iteration": Workload("expert iteration, 4 x 8 x 64", "expert-iteration", micro_batches=()),
+    "evaluation": Workload(
+        "evaluation, 64 x 1 x 32", "evaluation", prompts=64, generations=1, tokens=32, micro_batches=(32, 16, 64)
+    ),
+    "sampling": Workload("sampling beside vLLM, 8 x 8 x 128", "sampling", prompts=8, tokens=128, micro_batches=()),
+    "to-target": Workload("the default task to 60%, seeds 0 to 2", "to-target", micro_batches=(8,)),
+    "outside": Workload("all but the model, 512 x 8 x 128", "outside", "tiny", 512, tokens=128, micro_batches=()),
+    "outside-turns": Workload(
+        "all but the model, 3 turns of 128, 128 x 8", "outside", "tiny", 128, tokens=128, turns=3, micro_batches=()
+    ),
+    "help": Workload("`rlkit --help`", "help", micro_batches=()),
     "gpu-0.5b": replace(_GPU, description="0.5B, 16 x 16 x 512"),
     "gpu-0.5b-update": replace(_GPU, description="0.5B, update alone, 100-token prompts", method="update"),
     "gpu-0.5b-update-long": replace(
@@ -102,7 +127,7 @@ WORKLOADS = {
         micro_batches=(2,),
     ),
     "tiny": Workload(
-        "a check of the benchmark itself", model="tiny", prompts=2, generations=2, tokens=4, micro_batches=(2,)
+        "a check of the benchmark", model="tiny", prompts=2, generations=2, tokens=6, shortest=2, micro_batches=(2,)
     ),
 }
 
@@ -110,6 +135,10 @@ WORKLOADS = {
 def spread_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Costs nothing, and differs within every group."""
     return [zlib.crc32(repr(ids).encode()) / 2**32 + i % 2 for i, ids in enumerate(completion_ids)]
+
+
+def times(step: Callable[[], object], count: int) -> list[float]:
+    return timeit.repeat(step, "import gc; gc.enable()", repeat=count, number=1)
 
 
 def read_gsm8k(source: str) -> list[dict[str, str]]:
@@ -151,6 +180,10 @@ def make_rows(work: Workload, problems: list[dict[str, str]], tokenizer: Any) ->
             ]
         rows.append(row)
     return rows
+
+
+def prompt_ids(rows: list[dict[str, Any]], tokenizer: Any) -> list[list[int]]:
+    return [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
 
 
 def given_completions(work: Workload) -> list[list[int]]:

@@ -58,7 +58,7 @@ def test_a_step_has_the_gradient_of_trls_on_the_same_completions(problems, tmp_p
 
 def test_both_sides_sample_as_many_tokens(problems, tmp_path):
     results = tmp_path / "results.json"
-    flags = ["--workloads=tiny", "--steps=2", f"--data={problems}", f"--results={results}"]
+    flags = ["--workloads=tiny", "--steps=2", "--peer_steps=2", f"--data={problems}", f"--results={results}"]
     subprocess.run([sys.executable, BENCHMARKS / "compare.py", *flags], check=True)
     (rows,) = json.loads(results.read_text()).values()
-    assert rows["tiny"]["rlkit"]["sampled"] == rows["tiny"]["peer"]["sampled"] == 16
+    assert rows["tiny"]["rlkit"]["sampled"] == rows["tiny"]["peer"]["sampled"] == 2 * (6 + 2)

@@ -33,7 +33,9 @@ class Joined:
     """An attention module's query, key and value layers as one product, on a CPU."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self.layers, self.weight, self.bias = layers, None, None
+        self.layers = layers
+        self.weight: Any = None
+        self.bias: Tensor | None = None
         self._sizes = [layer.out_features for layer in layers]
         self._input: Tensor | None = None
 

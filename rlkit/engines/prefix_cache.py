@@ -48,6 +48,9 @@ class PrefixCache:
         key = entry.tokens.tobytes()
         if key in self._entries:
             return
+        earlier, length = self.match(entry.tokens)
+        if earlier and len(earlier.pieces) > 1 and length == len(earlier.tokens):  # This turn holds the one before.
+            self._remove(earlier.tokens.tobytes())
         self._entries[key] = entry
         bisect.insort(self._sorted, key)
         for piece in entry.pieces:

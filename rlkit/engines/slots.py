@@ -5,13 +5,20 @@ from __future__ import annotations
 from typing import Generic, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlkit.models import kernels
-from rlkit.models.attention import MASKED, Layer, attend
+from rlkit.models.attention import MASKED, Layer, attend, softmax_and_lse
 from rlkit.models.probe import CacheShape
 
 Owner = TypeVar("Owner")
+
+_FEW_QUERIES, _MANY_KEYS = 8, 2**19
+"""Where the CPU's fused kernel loses: so many queries for each kv head, and so many numbers in a layer's keys.
+
+In bf16 it stays, because it alone keeps the scores in fp32 without a copy of the keys.
+"""
 
 
 def bucket(size: int) -> int:
@@ -74,9 +81,10 @@ class SlotAttention:
     """
 
     def __init__(self, data: Tensor, width: int, lengths: Tensor, distances: Tensor) -> None:
-        self.lengths, self.distances = lengths, distances
+        self._data, self.lengths, self.distances = data, lengths, distances
         self.layers = data[:, :, : len(lengths), :, :width]
         self._biases: dict[int | None, Tensor] = {}
+        self._bags: tuple[Tensor, Tensor] | None = None
         self._spans: tuple[Tensor, Tensor, Tensor] | None = None
 
     def __call__(self, q: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
@@ -87,6 +95,8 @@ class SlotAttention:
         if layer.window not in self._biases:
             self._biases[layer.window] = self._bias(q.shape[2], k.shape[2], layer.window)
         if q.is_cpu and layer.softcap is None:
+            if q.dtype == torch.float32 and q.shape[2] <= _FEW_QUERIES and k.numel() >= _MANY_KEYS:
+                return self._few_queries(q, k, layer, self._biases[layer.window])
             return kernels.flash_cpu(q, k, v, layer.scale, bias=self._biases[layer.window])
         return attend(q, k, v, layer, self._biases[layer.window])
 
@@ -97,6 +107,18 @@ class SlotAttention:
             distances = self.distances.repeat_interleave(queries // self.distances.shape[1], 1)
             hidden = hidden | (distances[:, :, None] - keys >= window)
         return hidden[:, None] * MASKED
+
+    def _few_queries(self, q: Tensor, k: Tensor, layer: Layer, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Matrix kernels waste time on so few rows. ``embedding_bag`` sums the values as fast as it reads them."""
+        slots, heads, width, size = k.shape
+        if self._bags is None:
+            firsts = torch.arange(slots * heads).repeat_interleave(q.shape[2]) * self._data.shape[4]
+            self._bags = (firsts[:, None] + torch.arange(width)).flatten(), torch.arange(len(firsts)) * width
+        scores = torch.add(bias, (k @ q.mT).mT.contiguous(), alpha=layer.scale)
+        weights, lse = softmax_and_lse(scores)
+        values, (indices, starts) = self._data[layer.number, 1].view(-1, size), self._bags
+        out = F.embedding_bag(indices, values, starts, mode="sum", per_sample_weights=weights.view(-1))
+        return out.view(q.shape), lse
 
     def _flash_cuda(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
         """Each head of each slot is one sequence, of which only the keys in use are read."""

@@ -64,8 +64,14 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Attention and its log-sum-exp by plain products, without autograd. ``q`` is ``[..., Q, D]``."""
     scores = _scores(q, k, layer)
-    weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
-    return _product(weights.to(v.dtype), v.mT), scores.amax(-1) - weights.amax(-1).log_()
+    weights, lse = softmax_and_lse(scores if bias is None else scores.add_(bias))
+    return _product(weights.to(v.dtype), v.mT), lse
+
+
+def softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest weight gives the log-sum-exp without a second exponential of all the scores."""
+    weights = scores.softmax(-1)
+    return weights, scores.amax(-1) - weights.amax(-1).log_()
 
 
 def attend_backward(

@@ -97,7 +97,7 @@ def _d_gated(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Te
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Llama's ``apply_rotary_pos_emb``, in two passes over its input where that makes five."""
     tables = cos.unsqueeze(1), *sin.unsqueeze(1).chunk(2, -1)
-    turn = _Turn.apply if torch.is_grad_enabled() else _turn
+    turn: Any = _Turn.apply if torch.is_grad_enabled() else _turn
     return turn(q, *tables), turn(k, *tables)
 
 

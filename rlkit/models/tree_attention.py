@@ -14,11 +14,11 @@ from rlkit.models import kernels
 from rlkit.models.attention import MASKED, Layer, attend, attend_backward, merge
 from rlkit.models.tree import Block, PrefixTree
 
-_TILE = 768
+_TILE = 1024
 """The most queries in a block."""
-_TRIANGLE = 128
+_TRIANGLE = 256
 """The most queries in a causal block. The CPU's fused kernel computes the hidden half too."""
-_WORTH_PRODUCTS = 2**15
+_WORTH_PRODUCTS = 2**16
 """From this many pairs in a block, oneDNN's products beat the CPU's fused kernel, which runs on MKL."""
 
 
