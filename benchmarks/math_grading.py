@@ -8,7 +8,7 @@ The file is in github.com/openai/grade-school-math (Cobbe et al., 2021; MIT lice
 import argparse
 import time
 
-from rlkit.envs.files import read_rows
+from rlkit.envs.sources import read_rows
 from rlkit.rewards import math_answer
 
 

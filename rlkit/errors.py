@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from types import ModuleType
 
 
@@ -12,6 +13,19 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, for a stated cause. The command line prints it without a traceback."""
+
+
+def expect(value: object, attribute: str, wanted: str) -> None:
+    """Refuse an argument of the wrong kind, which is one that lacks ``attribute``."""
+    if not hasattr(value, attribute):
+        raise InputError(f"Expected {wanted}, but got {type(value).__name__}.")
+
+
+def missing_await(error: BaseException) -> str:
+    """Advice, if a user's code took a coroutine for its result."""
+    if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
+        return f"\n{error.obj.__qualname__} is async: call it with await, from an async def."
+    return ""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

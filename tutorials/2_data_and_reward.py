@@ -87,7 +87,7 @@ evaluator = rlkit.Evaluator(held_out, engine, **sampling)
 learner, advantage = rlkit.Learner(rlkit.GRPOLoss(policy), learning_rate=3e-5), rlkit.GroupAdvantage()
 
 with rlkit.Run(folder / "run", max_steps=8, save_steps=0) as run:
-    for batch in run.steps(policy, collector, evaluator):
+    for batch in run.steps(policy, collector, evaluator, learner=learner):
         run.log(learner.step(advantage(batch)))
 
 # %% [markdown]

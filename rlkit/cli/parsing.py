@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import itertools
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -16,6 +15,7 @@ import yaml
 from docstring_parser import parse_from_object
 
 from rlkit.cli.recipes import command_name
+from rlkit.cli.trl_flags import instead_of
 from rlkit.errors import InputError
 
 
@@ -41,23 +41,16 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
     """Fields are flags. A list takes several values, and a field with ``positional`` in its metadata needs no flag."""
     path = Path(str(script.__file__))
     base = path.with_name("config.yaml")
-    parser = _Parser(
-        prog=f"rlkit {command_name(path)}",
-        usage="%(prog)s [flags]",
-        description=script.__doc__,
-        default_config_files=[base] if base.exists() else None,
-    )
+    parser = _Parser(prog=f"rlkit {command_name(path)}", usage="%(prog)s [flags]", description=script.__doc__)
     named = ", ".join(sorted(file.stem for file in path.parent.glob("*.yaml") if file != base))
     parser.add_argument("--config", action="config", help=f"A YAML file of flags{named and ', or one of: '}{named}.")
     hints = typing.get_type_hints(script.Config)
     helps = _helps(script.Config)
-    lists = set()
     for field in dataclasses.fields(script.Config):
         kind = hints[field.name]
         options: dict[str, Any] = {"help": helps.get(field.name, "").replace("%", "%%")}
-        if typing.get_origin(kind) is list:
+        if _is_list(kind):
             kind, options["nargs"] = typing.get_args(kind)[0], "+" if field.metadata.get("positional") else "*"
-            lists.add(f"--{field.name}")
         elif kind == str | None:
             kind = _Text()
         if field.metadata.get("positional"):
@@ -65,18 +58,19 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             parser.add_argument(f"--{field.name}", type=kind, default=default, **options)
-    argv = _arranged(argv, lists, path.parent)
-    for flag, value in itertools.pairwise(argv):
-        if flag == "--config":
-            _check_file(Path(value), hints.keys())
-    parsed = parser.parse_args(argv)
+    if base.exists():
+        parser.set_defaults(parser.parse_string(_read_file(base, hints), defaults=False).as_dict())
+    parsed = parser.parse_args(_arranged(argv, hints, path.parent))
     config = script.Config(**{field.name: parsed[field.name] for field in dataclasses.fields(script.Config)})
     config.recipe = command_name(path)
     return config
 
 
-def _check_file(path: Path, names: Collection[str]) -> None:
-    """The parser's own errors name neither the file nor the line, and it lets a repeated key win."""
+def _read_file(path: Path, hints: Mapping[str, Any]) -> str:
+    """The file's YAML, with a list wherever a flag takes one.
+
+    The parser's own errors name neither the file nor the line, and it lets a repeated key win.
+    """
     try:
         root = yaml.compose(path.read_text("utf-8"), yaml.SafeLoader)
     except (OSError, UnicodeDecodeError, yaml.YAMLError, RecursionError) as error:
@@ -84,14 +78,27 @@ def _check_file(path: Path, names: Collection[str]) -> None:
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f'--config {path} must have a line "name: value" for each flag.')
     seen = set()
-    for key, _ in root.value:
+    for i, (key, value) in enumerate(root.value):
         name, place = str(key.value), f"{path}, line {key.start_mark.line + 1}"
         if name in seen:
             raise InputError(f"{place}: {name} is given twice. Keep one.")
-        if name.partition(".")[0] not in names:
-            close = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, names, 1))
-            raise InputError(f"{place}: there is no flag {name!r}.{close}")
+        if name.partition(".")[0] not in hints:
+            raise InputError(f"{place}: there is no flag {name!r}.{_advice(name, hints)}")
         seen.add(name)
+        if _is_list(hints.get(name)) and not isinstance(value, yaml.SequenceNode):
+            items = [] if value.tag.endswith(":null") else [value]
+            root.value[i] = key, yaml.SequenceNode("tag:yaml.org,2002:seq", items)
+    return yaml.serialize(root)
+
+
+def _is_list(kind: Any) -> bool:
+    return typing.get_origin(kind) is list
+
+
+def _advice(unknown: str, hints: Mapping[str, Any]) -> str:
+    if instead := instead_of(unknown):
+        return f" {instead}"
+    return "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(unknown, hints, 1))
 
 
 def _helps(config: type) -> dict[str, str]:
@@ -100,8 +107,9 @@ def _helps(config: type) -> dict[str, str]:
     return {field.arg_name: field.description or "" for fields in documented for field in fields}
 
 
-def _arranged(argv: Sequence[str], lists: set[str], folder: Path) -> list[str]:
-    """Put ``--config`` first, so that flags win wherever they stand, and join the repeats of a list's flag."""
+def _arranged(argv: Sequence[str], hints: Mapping[str, Any], folder: Path) -> list[str]:
+    """Put each ``--config``'s text first, so that flags win wherever they stand, and join a list's repeated flag."""
+    lists = {f"--{name}" for name, kind in hints.items() if _is_list(kind)}
     flags: list[list[str]] = [[]]
     for word in argv:
         name, equals, value = word.partition("=")
@@ -114,9 +122,14 @@ def _arranged(argv: Sequence[str], lists: set[str], folder: Path) -> list[str]:
     joined: dict[str | int, list[str]] = {}
     for i, (name, *values) in enumerate(flags[1:]):
         if name == "--config":
-            values = [
-                str(own) if (own := folder / f"{x}.yaml").is_file() and not Path(x).is_file() else x for x in values
-            ]
+            if len(values) != 1:
+                raise InputError("--config takes one file. For several, repeat the flag.")
+            given, own = Path(values[0]), folder / f"{values[0]}.yaml"
+            values = [_read_file(own if own.is_file() and not given.is_file() else given, hints)]
+        elif hints.get(name[2:]) is bool:
+            values = values or ["true"]
+        elif (bare := name[2:].partition("=")[0]) not in hints and (instead := instead_of(bare)):
+            raise InputError(f"There is no flag --{bare}. {instead}")
         joined.setdefault(name if name in lists else i, [name]).extend(values)
     return flags[0] + [
         word for flag in sorted(joined.values(), key=lambda flag: flag[0] != "--config") for word in flag

@@ -18,7 +18,7 @@ from rlkit import ranks
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.group import Group
-from rlkit.collectors.player import Player
+from rlkit.collectors.player import Player, expect_engine
 from rlkit.collectors.shared_engine import SharedEngine
 from rlkit.engines import Engine, Generation, Request
 from rlkit.envs import TaskSource
@@ -51,6 +51,7 @@ class AsyncCollector(Collector):
             raise InputError(
                 f"max_staleness must be 0 or more and timeout in (0, 1e6], not {max_staleness} and {timeout}."
             )
+        expect_engine(engine)
         self.max_staleness = max_staleness
         self._engine, self._turn = engine, _Turn(timeout)
         self._answers: dict[Request, Generation] = {}

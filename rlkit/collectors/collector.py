@@ -13,7 +13,7 @@ from rlkit.collectors.tally import Tally
 from rlkit.data import from_rows
 from rlkit.engines import Engine
 from rlkit.envs import Task, TaskSource
-from rlkit.errors import InputError
+from rlkit.errors import InputError, expect
 
 
 class Collector:
@@ -32,6 +32,7 @@ class Collector:
     def __init__(
         self, tasks: TaskSource, engine: Engine, prompts_per_step: int = 8, *, refills: int = 0, **settings: Any
     ) -> None:
+        expect(tasks, "draw", "tasks such as rlkit.Tasks(data, rewards)")
         if prompts_per_step < 1 or refills < 0:
             raise InputError(
                 f"prompts_per_step must be above 0 and refills 0 or more, not {prompts_per_step} and {refills}."

@@ -15,7 +15,7 @@ from rlkit.collectors.conversations import Conversation, Conversations
 from rlkit.collectors.replies import Replies, as_reply
 from rlkit.collectors.transcript import Tokens
 from rlkit.data import from_rows
-from rlkit.errors import InputError
+from rlkit.errors import InputError, expect
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,8 @@ class ConversationCollector:
         raw_prompts: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        expect(conversations, "pairs", "rlkit.Conversations(data)")
+        expect(tokenizer, "encode", "a tokenizer such as policy.tokenizer")
         if prompts_per_step < 1 or (max_length is not None and max_length < 1):
             raise InputError(f"prompts_per_step and max_length must be above 0, not {prompts_per_step}, {max_length}.")
         if whole_texts and (system_prompt or raw_prompts or chat_template_kwargs):

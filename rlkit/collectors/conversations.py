@@ -10,8 +10,8 @@ from typing import Any
 
 from rlkit.collectors.chat import Tools, as_messages
 from rlkit.envs import Message, Prompt, Task, Tasks
-from rlkit.envs.files import Source
-from rlkit.envs.tasks import prompt_fault
+from rlkit.envs.messages import prompt_fault
+from rlkit.envs.sources import Source
 from rlkit.errors import InputError
 
 
@@ -51,8 +51,7 @@ class Conversations:
         self, source: Source, *, pairs: bool = False, columns: Mapping[str, str] | None = None, **options: Any
     ) -> None:
         self.pairs = pairs
-        never_played: Any = object  # With an env, Tasks takes rows that have no prompt.
-        self._tasks = Tasks(source, env=never_played, columns=columns, **options)
+        self._tasks = Tasks(source, prompt_optional=True, columns=columns, **options)
         self.size = self._tasks.size
         for _ in self:
             if self.size is None:

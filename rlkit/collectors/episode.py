@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import math
 import time
 import traceback
@@ -19,7 +18,7 @@ from rlkit.collectors.rollout import Rollout
 from rlkit.collectors.transcript import Transcript
 from rlkit.engines import Request
 from rlkit.envs import Env, Step, Task
-from rlkit.errors import InputError
+from rlkit.errors import InputError, missing_await
 
 
 class Call(NamedTuple):
@@ -52,7 +51,7 @@ class Episode:
         self.context_length = context_length or math.inf
         self.transcript: Transcript | None = None
         self.stop_reason = self.failure = self.too_long = ""
-        self.done = False
+        self.done = self.turn_limited = False
         self.rewards: list[float] = []
         self.metrics: dict[str, float] = {}
         self._worker = background.Worker()
@@ -70,18 +69,14 @@ class Episode:
                     f"An env needs the methods reset and step, which {type(env).__name__} lacks. "
                     "For --env, a function that makes tasks must take the argument split."
                 )
-            # A copy, because siblings play the same task and an env may append to its prompt.
-            task = dataclasses.replace(
-                self.task, prompt=copy.deepcopy(self.task.prompt), row=copy.deepcopy(self.task.row)
-            )
-            yield from self._turns((yield self._call(env.reset, task, patience=0.25)), env)
+            yield from self._turns((yield self._call(env.reset, self.task.copy(), patience=0.25)), env)
         except Overdue:
             self.stop_reason = "timeout"
             self.failure = "The env did not answer in time. See --env_timeout and --episode_timeout."
         except InputError:
             raise
-        except Exception:
-            self.stop_reason, self.failure = "error", traceback.format_exc()
+        except Exception as error:
+            self.stop_reason, self.failure = "error", traceback.format_exc() + missing_await(error)
         finally:
             if close := getattr(env, "close", None):
                 # A hung call still holds the episode's thread.
@@ -99,6 +94,7 @@ class Episode:
         self.transcript, left = transcript, rollout.max_completion_length
         for turn in range(rollout.max_turns):
             room = int(min(left, rollout.max_turn_length or left, self.context_length - len(transcript.ids)))
+            self.turn_limited = room == rollout.max_turn_length
             if room < 1:
                 self.stop_reason = "length"
                 return
@@ -116,7 +112,7 @@ class Episode:
                 transcript.add_reward(self.rewards[-1])
             for name, value in step.metrics.items():
                 self.metrics[name] = self.metrics.get(name, 0.0) + value
-            if step.done:
+            if step.done:  # A cut turn keeps its stop reason: an env also ends on half an answer or half a tool call.
                 self.done = True
                 return
             if isinstance(step.messages, Mapping):

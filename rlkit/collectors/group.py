@@ -84,6 +84,9 @@ def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int 
         columns = {**columns, **{name: values[number] for name, values in scores.extra.items()}}
         if not math.isnan(scores.total[number]):
             transcript.add_reward(scores.total[number])
+    metrics = {name: sum(values) / len(values) for name, values in scores.metrics.items()} | episode.metrics
+    if episode.rollout.max_turn_length:
+        metrics["completions/turn_clipped_ratio"] = float(episode.turn_limited and episode.stop_reason == "length")
     shared = {
         **{f"task_{name}" if name in RESERVED else name: value for name, value in columns.items()},
         "group": task.id,
@@ -91,7 +94,7 @@ def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int 
         "temperature": episode.rollout.sampling.temperature,
         "reward": total,
         "rewards": rewards,
-        "metrics": {name: sum(values) / len(values) for name, values in scores.metrics.items()} | episode.metrics,
+        "metrics": metrics,
         "stop_reason": episode.stop_reason,
         "prompt": transcript.prompt,
         "completion": transcript.reply,

@@ -16,9 +16,14 @@ from rlkit.collectors.group import Group, score
 from rlkit.collectors.rollout import Rollout
 from rlkit.engines import Engine, Request
 from rlkit.envs import Task
+from rlkit.errors import expect
 
 _Running = tuple[Job, Callable[[], None]]
 """A job, and what follows it."""
+
+
+def expect_engine(engine: object) -> None:
+    expect(engine, "abort", "an engine such as rlkit.LocalEngine(policy)")
 
 
 class Player:
@@ -32,6 +37,7 @@ class Player:
     """
 
     def __init__(self, engine: Engine, rollout: Rollout) -> None:
+        expect_engine(engine)
         self.engine, self.rollout = engine, rollout
         self.chat = Chat(engine.policy.tokenizer, rollout.raw_prompts, rollout.chat_template_kwargs)
         self.trainer_state = TrainerState()
@@ -120,9 +126,10 @@ class Player:
         try:
             awaited = job.send(value) if error is None else job.throw(error)
         except StopIteration:
+            awaited = None
+        if awaited is None:  # Outside the handler, or a reward's traceback would open with the StopIteration.
             then()
-            return
-        if isinstance(awaited, Request):
+        elif isinstance(awaited, Request):
             self._sampling[awaited] = running
             self.engine.add(awaited)
         else:

@@ -15,7 +15,7 @@ from rlkit.collectors.ray_worker import MakeEngine
 from rlkit.collectors.rollout import Rollout, make_rollout
 from rlkit.engines import LocalEngine
 from rlkit.envs import Task, TaskSource
-from rlkit.errors import InputError
+from rlkit.errors import InputError, expect
 from rlkit.models import Policy
 
 
@@ -55,6 +55,7 @@ class RayCollector(AsyncCollector):
         refills: int = 0,
         **settings: Any,
     ) -> None:
+        expect(policy, "backbone", "the Policy, for which each worker makes its own engine")
         resources = {"CPU": 1, "GPU": int(policy.device.type == "cuda"), **(resources or {})}
         if workers < 1 or max_restarts < 0 or not timeout > 0:
             raise InputError(

@@ -17,7 +17,8 @@ class Rollout:
     Attributes:
         num_generations: Episodes for each task.
         max_completion_length: The most tokens that an episode may sample. Its stop reason is then ``"length"``.
-        max_turn_length: The most tokens of one turn. The env gets a turn that was cut as it stands.
+        max_turn_length: The most tokens of one turn. The env gets a turn that was cut as it stands. If that
+            is the last turn, the stop reason is ``"length"``.
         max_turns: The most turns. The stop reason is then ``"max_turns"``.
         max_prompt_length: A longer prompt is skipped and counted, as is one that fills the model's context.
         env_timeout: Seconds for one call of an env. The episode then ends with ``"timeout"``, not scored.

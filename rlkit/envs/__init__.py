@@ -14,8 +14,8 @@ from rlkit.envs.builtin.published import code, gsm8k, math
 from rlkit.envs.builtin.unit_tests import unit_test_reward
 from rlkit.envs.check import check_env
 from rlkit.envs.env import Env, Message, Prompt, Step, Task, TaskSource
-from rlkit.envs.files import read_rows
 from rlkit.envs.mixture import Mixture
+from rlkit.envs.sources import read_rows
 from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools import TOOLS
 from rlkit.envs.tools.mcp_tools import MCPTools

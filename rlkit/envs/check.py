@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 from rlkit import background
 from rlkit.envs.env import Env, Message, Step, Task, TaskSource
 from rlkit.envs.messages import prompt_fault
-from rlkit.errors import InputError
+from rlkit.errors import InputError, missing_await
 
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -25,7 +25,7 @@ def check_env(
     source: TaskSource | Callable[[], Env],
     replies: Sequence[str | Message] = ("I am not sure.", "", "1"),
     *,
-    max_turns: int = 8,
+    max_turns: int = 16,
     timeout: float = 10.0,
 ) -> list[str]:
     """The faults found, each with its remedy. An empty list means none.
@@ -33,7 +33,7 @@ def check_env(
     Args:
         source: Tasks, whose position is kept, or what makes the env, such as its class.
         replies: What stands in for the model. Each opens one episode, and they repeat in order.
-        max_turns: Turns to play in an episode.
+        max_turns: Turns to play in an episode. At least one episode must end within them.
         timeout: Seconds for one call.
     """
     import cloudpickle
@@ -63,16 +63,24 @@ def check_env(
         except InputError as error:
             faults.append(str(error))
     script = [{"role": "assistant", "content": reply} if isinstance(reply, str) else reply for reply in replies]
+    endless = 0
     for first in range(len(script)):
         turns = [script[(first + turn) % len(script)] for turn in range(max_turns)]
         try:
-            _compare_episodes(task, turns, timeout, needs_reward=hasattr(source, "draw") and task.rubric is None)
+            last = _compare_episodes(task, turns, timeout, needs_reward=hasattr(source, "draw") and task.rubric is None)
+            endless += not last.done
         except _Fault as fault:
             faults.append(str(fault))
+    if endless == len(script):
+        faults.append(
+            f"No episode ended in {max_turns} turns. Return Step(done=True) at the end, or give check_env replies "
+            "that get there, or a higher max_turns."
+        )
     return list(dict.fromkeys(faults))
 
 
-def _compare_episodes(task: Task, turns: list[Message], timeout: float, needs_reward: bool) -> None:
+def _compare_episodes(task: Task, turns: list[Message], timeout: float, needs_reward: bool) -> Step:
+    """Returns the episode's last step."""
     alone = list(_play(task, turns, timeout))
     if needs_reward and alone[-1].done and all(step.reward is None for step in alone[1:]):
         raise _Fault("An episode ended with no reward. Return Step(reward=...), or give the Tasks reward functions.")
@@ -88,6 +96,7 @@ def _compare_episodes(task: Task, turns: list[Message], timeout: float, needs_re
             "Two episodes at once disturb each other. Keep state on the instance, make a new one for each "
             "episode, and use random.Random(task.seed) rather than the random module."
         )
+    return alone[-1]
 
 
 def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
@@ -104,7 +113,7 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
         if error is not None:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = "" if frame.filename == background.__file__ else f" ({frame.filename}, line {frame.lineno})"
-            raise _Fault(f"{name} raised {type(error).__name__}: {error}{place}")
+            raise _Fault(f"{name} raised {type(error).__name__}: {error}{place}{missing_await(error)}")
         return future.result()
 
     env = None

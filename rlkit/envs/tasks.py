@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from rlkit.envs.env import Env, Task
-from rlkit.envs.files import Source, read_rows
 from rlkit.envs.messages import prompt_fault
 from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
+from rlkit.envs.sources import Source, read_rows
 from rlkit.errors import InputError
 from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
 from rlkit.rewards.rubric import Rubric
@@ -23,9 +23,10 @@ class Tasks:
     Args:
         source: Whatever ``read_rows`` reads.
         rewards: Reward functions, or a ``Rubric`` with their weights. None is called here.
-        env: Makes the env of each episode. Only with one may rows lack a prompt.
+        env: Makes the env of each episode.
         system_prompt: Put before a prompt that has no system message.
         prompt_column: By default the first of ``prompt``, ``question`` and ``problem``, in any letter case.
+        prompt_optional: Whether rows may lack a prompt. With an env they always may.
         columns: New names for columns, as ``{"old": "new"}``.
         split: The part of a hub dataset or a ``DatasetDict``.
         shuffle: Whether each epoch has an order of its own. A stream keeps its order.
@@ -40,6 +41,7 @@ class Tasks:
         env: Callable[[], Env] | None = None,
         system_prompt: str | None = None,
         prompt_column: str | None = None,
+        prompt_optional: bool = False,
         columns: Mapping[str, str] | None = None,
         split: str | None = None,
         shuffle: bool = True,
@@ -48,6 +50,7 @@ class Tasks:
         if seed < 0:
             raise InputError(f"The seed must be 0 or more, not {seed}.")
         self.env, self.system_prompt, self.shuffle, self.seed = env, system_prompt, shuffle, seed
+        self._needs_prompt = env is None and not prompt_optional
         self.rows = read_rows(source, split)
         self.draws = 0
         self._epoch, self._order = -1, np.arange(0)
@@ -146,7 +149,7 @@ class Tasks:
         for candidate in [given] if given else PROMPT_COLUMNS:
             if (name := _match(candidate, names)) is not None:
                 return name
-        if given or self.env is None:
+        if given or self._needs_prompt:
             raise InputError(
                 f'no "{given or "prompt"}" column (found: {_listed(names)}). Pass --prompt_column with one of them.'
             )
@@ -160,7 +163,7 @@ class Tasks:
             self.rubric.check(others)
 
     def _check_prompt(self, prompt: Any, index: int) -> None:
-        if (fault := prompt_fault(prompt)) and (self.env is None or prompt not in (None, "")):
+        if (fault := prompt_fault(prompt)) and (self._needs_prompt or prompt not in (None, "")):
             raise InputError(f'{self.rows.origin(index)}: "{self.prompt_column}" {fault}. Mend or remove the row.')
 
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
-from rlkit.errors import InputError
+from rlkit.errors import InputError, expect
 from rlkit.models import lora as adapters
 from rlkit.models.machine import choose_dtype
 
@@ -35,6 +35,8 @@ def load_model(
     **options: Any,
 ) -> Any:
     """Load with the auto class ``kind``. Only weights that stay frozen under an adapter are stored in ``dtype``."""
+    if lora is not None:
+        expect(lora, "add_to", "lora=rlkit.LoRA(r, alpha, target_modules)")
     name = os.fspath(name)
     with _explained(name):
         saved = find_adapter_config_file(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})

@@ -19,22 +19,26 @@ from rlkit.models.twin import twin
 
 @dataclass(frozen=True)
 class LoRA:
-    """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``."""
+    """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` draws its start."""
 
     r: int = 16
     alpha: float = 32
     target_modules: Sequence[str] | str = "all-linear"
+    seed: int = 0
 
     def add_to(self, model: Any) -> Any:
         peft = import_extra("peft", "lora")
+        targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
         config = peft.LoraConfig(
             r=self.r,
             lora_alpha=self.alpha,
-            target_modules=self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules),
+            target_modules="all-linear" if targets == ["all-linear"] else targets,
             task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
         )
         try:
-            return peft.get_peft_model(model, config)
+            with torch.random.fork_rng(devices=[]):  # peft draws on the CPU, and then moves the adapter.
+                torch.default_generator.manual_seed(self.seed)
+                return peft.get_peft_model(model, config)
         except ValueError as error:
             raise InputError(f"Cannot add LoRA to {self.target_modules}: {error}") from error
 

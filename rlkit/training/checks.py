@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from rlkit.errors import InputError
 from rlkit.training.learner import Learner
 
@@ -22,6 +24,17 @@ def check_context(model: Any, collector: Any) -> None:
         raise InputError(
             f"--max_completion_length {rollout.max_completion_length} and {prompt} do not fit the model's "
             f"context of {limit} tokens. Ask for fewer."
+        )
+
+
+def check_weights_saved(model: Any, parts: Iterable[Any]) -> None:
+    """A checkpoint holds only the parts. Without the weights, a resumed run would export an untrained model."""
+    owners = [part.objective if isinstance(part, Learner) else part for part in parts]
+    saved = {weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()}
+    if any(weight.requires_grad and weight not in saved for weight in model.parameters()):
+        raise InputError(
+            "The checkpoints would not hold the model's weights. Give run.steps learner=learner or, with an optimiser "
+            "and no Learner, policy=policy and optimizer=optimizer. Run(save_steps=0) keeps no checkpoints."
         )
 
 

@@ -35,7 +35,8 @@ def show_step(bar: Any, metrics: Mapping[str, float], episodes: Sequence[Mapping
         say("\n".join(lines + [f"  {x['reward']:6.2f}  {_one_line(x.get('completion', ''))}" for x in siblings[:3]]))
 
 
-def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
+def show_evaluation(step: int | None, metrics: Mapping[str, float]) -> None:
+    """``step`` is ``None`` where nothing is being trained."""
     if "reward_low" in metrics:
         interval = f"{metrics['reward_low']:.3f} to {metrics['reward_high']:.3f}"
         figures = f"reward {metrics['reward']:.3f} (95% interval {interval}, {metrics['prompts']} prompts)"
@@ -45,7 +46,8 @@ def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
             figures = f"accuracy {metrics['pass@1']:.1%}, {figures}"
     else:
         figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
-    say(f"Held out, {f'after step {step}' if step else 'before training'}: {figures}")
+    when = "" if step is None else f", after step {step}" if step else ", before training"
+    say(f"Held out{when}: {figures}")
 
 
 def say(text: str) -> None:

@@ -17,7 +17,7 @@ from rlkit.collectors.tally import Tally
 from rlkit.data import from_rows, group_rewards
 from rlkit.engines import Engine
 from rlkit.envs import Task
-from rlkit.errors import InputError
+from rlkit.errors import InputError, expect
 from rlkit.random_state import keeping_random_state
 from rlkit.training.metrics import batch_metrics
 
@@ -43,6 +43,8 @@ class Evaluator:
         self.tasks = list(itertools.islice(tasks, most + 1))
         if len(self.tasks) > most:
             raise InputError(f"There are over {most:,} tasks to evaluate, perhaps without end. Pass --eval_prompts.")
+        for task in self.tasks:
+            expect(task, "rubric", "each task to come from rlkit.Tasks(data, rewards)")
         self.player = Player(engine, make_rollout(**{"num_generations": 1} | settings))
 
     def __call__(self) -> tuple[dict[str, float], TensorDict]:

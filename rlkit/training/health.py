@@ -52,7 +52,9 @@ class Health:
     def _of_sampling(self, metrics: Mapping[str, float]) -> dict[str, str]:
         found = {}
         if (share := metrics.get("completions/clipped_ratio", 0)) > _CUT_OFF:
-            found["cut"] = f"most episodes have been cut off ({share:.0%} now). Raise --max_completion_length."
+            by_turn = metrics.get("completions/turn_clipped_ratio", 0) > share / 2
+            remedy = "--max_turn_length, or end turns with --stop" if by_turn else "--max_completion_length"
+            found["cut"] = f"most episodes have been cut off ({share:.0%} now). Raise {remedy}."
         entropy = metrics.get("entropy", math.nan)
         self._top_entropy = max(self._top_entropy, entropy)
         if entropy < _ENTROPY_LEFT * self._top_entropy:

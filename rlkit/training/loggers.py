@@ -49,16 +49,16 @@ class Loggers:
     """Sends each step to every tracker. One that fails warns once, and never ends the run.
 
     Args:
-        report_to: ``"tensorboard"``, ``"wandb"``, ``"trackio"``, ``"mlflow"``, or TorchRL loggers.
+        report_to: ``"tensorboard"``, ``"wandb"``, ``"trackio"``, ``"mlflow"``, or TorchRL loggers. ``"none"``
+            is passed over.
         folder: The run's folder. Opened again on the same folder, each tracker continues the same run.
         config: The run's settings.
     """
 
-    def __init__(self, report_to: Sequence[Any], folder: Path, config: Mapping[str, Any]) -> None:
-        check_loggers(report_to)
+    def __init__(self, report_to: Sequence[Any] | str, folder: Path, config: Mapping[str, Any]) -> None:
         self._trackers: list[_Guarded] = []
         config = json.loads(json.dumps(dict(config), default=str))
-        for target in dict.fromkeys(report_to):
+        for target in check_loggers(report_to):
             name = target if isinstance(target, str) else type(target).__name__
             try:
                 tracker = TRACKERS[target](folder) if isinstance(target, str) else TorchRLTracker(target)
@@ -89,15 +89,15 @@ class Loggers:
         self._trackers = []
 
 
-def check_loggers(report_to: Sequence[Any]) -> None:
-    """Refuse an unknown name or a missing package, without starting anything."""
-    if isinstance(report_to, str):
-        raise InputError(f"report_to is a list. Write [{report_to!r}].")
-    for target in report_to:
+def check_loggers(report_to: Sequence[Any] | str) -> list[Any]:
+    """Each target once. Refuses an unknown name or a missing package, without starting anything."""
+    targets = [x for x in ([report_to] if isinstance(report_to, str) else report_to) if x != "none"]
+    for target in targets:
         if isinstance(target, str) and target in TRACKERS:
             import_extra(target, target)
         elif not hasattr(target, "log_metrics"):
             raise InputError(f"--report_to takes {', '.join(TRACKERS)}, or in Python a TorchRL logger; not {target!r}.")
+    return list(dict.fromkeys(targets))
 
 
 def _row(step: int, episode: Mapping[str, Any]) -> list[Any]:

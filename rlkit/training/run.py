@@ -24,7 +24,7 @@ from rlkit.random_state import get_random_state, set_random_state
 from rlkit.run_folder import RunFolder
 from rlkit.training import console
 from rlkit.training.checkpoints import Checkpoints
-from rlkit.training.checks import check_context, check_disk
+from rlkit.training.checks import check_context, check_disk, check_weights_saved
 from rlkit.training.evaluation import Evaluate
 from rlkit.training.health import Health
 from rlkit.training.loggers import Loggers, check_loggers
@@ -67,7 +67,7 @@ class Run:
         save_total_limit: int = 2,
         resume: bool = False,
         merge_lora: bool = False,
-        report_to: Sequence[Any] = (),
+        report_to: Sequence[Any] | str = (),
         recipe: str = "run",
         config: str = "",
     ) -> None:
@@ -80,6 +80,7 @@ class Run:
         self.folder = RunFolder(ranks.on_first(lambda: RunFolder(output_dir, recipe).path), recipe)
         self.checkpoints = Checkpoints(self.folder.path / "checkpoints")
         self.step = self.num_tokens = 0
+        self._model: Any = None
         self._evaluated, self._best = -1, (-math.inf, -1)
         self._logged: dict[str, float] = {}
         self._config, self._signal = config, StopSignal()
@@ -112,7 +113,7 @@ class Run:
             collector: An iterator of batches. Its ``state_dict`` is taken before each. It is closed with the run.
             evaluate: An ``Evaluator``, or a function like it.
             parts: All else that has a ``state_dict`` and a ``load_state_dict``: the learner, a buffer. They may
-                change only in the loop's body.
+                change only in the loop's body. With checkpoints, one must be the model's learner, or the model.
         """
         if hasattr(collector, "close"):
             self._exits.callback(collector.close)
@@ -164,7 +165,7 @@ class Run:
             self.folder.append(f"eval/step-{self.step}.jsonl", episode_records(batch))
         self.folder.append("eval.jsonl", [{"step": self.step} | metrics])
         self._loggers.log(self.step, {f"eval/{name}": value for name, value in metrics.items()})
-        console.show_evaluation(self.step, metrics)
+        console.show_evaluation(None if self._model is None else self.step, metrics)
         return metrics
 
     def _open(self, resume: bool) -> dict[str, Any] | None:
@@ -189,6 +190,8 @@ class Run:
         """Check what can now be checked, and put the parts in their saved state."""
         model, collector = self._model, self._collector
         check_context(model, collector)
+        if self.save_steps or self._saved is not None:
+            check_weights_saved(model, self._parts.values())
         # A new checkpoint is whole before an old one goes.
         most = self.save_total_limit + bool(self.eval_steps) + 1
         more = self.save_steps and max(1, most - len(self.checkpoints.steps()))

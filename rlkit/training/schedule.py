@@ -11,10 +11,13 @@ from rlkit.errors import InputError
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up, then a constant rate or a decay to 0 at ``max_steps``. Steps are calls of ``Learner.step``."""
+    """A linear warm-up, then a constant rate or a decay to 0 at ``max_steps``. Steps are calls of ``Learner.step``.
+
+    As in ``transformers``, ``warmup_steps`` below 1 is a share of ``max_steps``, rounded up.
+    """
 
     kind: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: int = 0
+    warmup_steps: float = 0
     max_steps: int | None = None
 
     def __post_init__(self) -> None:
@@ -22,12 +25,17 @@ class Schedule:
             raise InputError(f"A schedule is constant, linear or cosine, not {self.kind!r}.")
         if self.kind != "constant" and self.max_steps is None:
             raise InputError(f"A {self.kind} schedule needs max_steps.")
+        if not 0 <= self.warmup_steps < math.inf:
+            raise InputError(f"warmup_steps must be 0 or more, not {self.warmup_steps}.")
+        if 0 < self.warmup_steps < 1 and self.max_steps is None:
+            raise InputError(f"warmup_steps={self.warmup_steps} is a share of the run, so it needs max_steps.")
 
     def __call__(self, step: int) -> float:
         """The factor on the learning rate, after ``step`` steps."""
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
+        warmup = int(self.warmup_steps) or math.ceil(self.warmup_steps * (self.max_steps or 0))
+        if step < warmup:
+            return (step + 1) / warmup
         if self.kind == "constant" or self.max_steps is None:
             return 1.0
-        done = min(1.0, (step - self.warmup_steps) / max(1, self.max_steps - self.warmup_steps))
+        done = min(1.0, (step - warmup) / max(1, self.max_steps - warmup))
         return 1 - done if self.kind == "linear" else (1 + math.cos(math.pi * done)) / 2

@@ -174,3 +174,38 @@ def test_a_users_file_is_run_once_and_its_names_are_offered():
     assert resolve("json.py:calls", {}, "--reward") is resolve("./json.py:calls", {}, "--env")
     with pytest.raises(InputError, match=r'no "scor" \(it defines: score\)'):
         resolve("json.py:scor", {}, "--reward")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("report_to", "none"), ("stop", '"."'), ("stop", '"a: b\\n"'), ("reward_weights", "1e-1"), ("stop_token_ids", 7)],
+)
+def test_one_value_in_a_file_is_a_list_of_one(name, value):
+    config = parse_file(f"reward: math_answer\n{name}: {value}\n")
+    assert config == parse_file(f"reward: [math_answer]\n{name}: [{value}]\n")
+    assert (config.reward, len(getattr(config, name))) == (["math_answer"], 1)
+
+
+def test_a_recipes_own_file_is_read_like_any_other():
+    Path("mine.py").write_text("from rlkit.cli.config import PolicyGradientConfig as Config")
+    Path("config.yaml").write_text("reward: math_answer\nstop:\nenv: countdown\nenv_options: {stop: x}\n")
+    config = parse_config(import_file(Path("mine.py").absolute()), [])
+    assert (config.reward, config.stop, config.env_options) == (["math_answer"], [], {"stop": "x"})
+
+
+def test_a_switch_needs_no_value_and_a_warm_up_may_be_a_share():
+    config = parse("--gradient_checkpointing", "--warmup_steps", "0.1", "--ignore_eos", "false", "--raw_prompts")
+    assert (config.gradient_checkpointing, config.ignore_eos, config.raw_prompts) == (True, False, True)
+    assert config.warmup_steps == 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "instead"),
+    [("model_name_or_path", "--model"), ("per_device_train_batch_size", "--prompts_per_step"), ("bf16", "--dtype")],
+)
+def test_a_flag_of_trl_points_to_its_replacement(name, instead):
+    for argv in ([f"--{name}"], [f"--{name}=1"], [f"--{name}", "1"]):
+        with pytest.raises(InputError, match=f"no flag --{name}.*{instead}"):
+            parse(*argv)
+    with pytest.raises(InputError, match=f"line 1.*{name}.*{instead}"):
+        parse_file(f"{name}: 1")

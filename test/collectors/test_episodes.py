@@ -129,6 +129,21 @@ def test_each_limit_has_its_stop_reason(limit, reason, sampled):
     assert (column(batch, "stop_reason")[0], batch["tokens", "sampled"][0].sum()) == (reason, sampled)
 
 
+@pytest.mark.parametrize(
+    ("limits", "reason", "by_turn"),
+    [
+        ({"max_turn_length": 3}, "stop", 0),
+        ({"max_turn_length": 2}, "length", 1),
+        ({"max_turn_length": 2, "max_turns": 2}, "max_turns", 0),
+        ({"max_turn_length": 2, "max_completion_length": 4}, "length", 0),
+        ({"max_turn_length": 3, "max_completion_length": 8}, "length", 0),
+    ],
+)
+def test_a_cut_last_turn_is_not_taken_for_finished_and_its_limit_is_told(limits, reason, by_turn):
+    batch = collect(Counting, **limits)
+    assert (column(batch, "stop_reason")[0], batch["metrics", "completions/turn_clipped_ratio"][0]) == (reason, by_turn)
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_one_episode_plays_all_its_turns_while_anothers_tool_is_blocked(is_async):
     numbers, other_done = itertools.count(), threading.Event()

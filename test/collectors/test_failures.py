@@ -9,9 +9,21 @@ import pytest
 from scripted import ScriptedEngine
 from tiny import tiny_policy
 
-from rlkit import Collector, Evaluator, InputError, RunError, Step, Tasks
+from rlkit import (
+    AsyncCollector,
+    Collector,
+    ConversationCollector,
+    Conversations,
+    Evaluator,
+    InputError,
+    RayCollector,
+    RunError,
+    Step,
+    Tasks,
+    ToolEnv,
+)
 from rlkit.data import column
-from rlkit.envs import Mixture
+from rlkit.envs import TOOLS, Mixture, check_env
 
 
 @pytest.fixture(scope="module")
@@ -137,3 +149,39 @@ def test_a_message_outside_a_list_is_explained(engine):
 
     with pytest.raises(InputError, match="in a list"):
         collect(engine, Tasks([{}], env=Bare))
+
+
+@pytest.mark.parametrize("kind", [Collector, AsyncCollector, Evaluator])
+def test_bare_data_and_a_bare_policy_are_told_their_wrappers(kind, engine):
+    with pytest.raises(InputError, match=r"rlkit\.Tasks"):
+        kind([{"prompt": "go"}], engine)
+    with pytest.raises(InputError, match=r"rlkit\.LocalEngine.*got Policy"):
+        kind(Tasks(["go"], one), engine.policy)
+
+
+def test_the_other_collectors_name_what_they_take(engine):
+    rows = [{"prompt": "go", "completion": "ok"}]
+    with pytest.raises(InputError, match="the Policy"):
+        RayCollector(Tasks(["go"], one), engine)
+    with pytest.raises(InputError, match=r"rlkit\.Conversations"):
+        ConversationCollector(rows, engine.policy.tokenizer)
+    with pytest.raises(InputError, match=r"policy\.tokenizer"):
+        ConversationCollector(Conversations(rows), engine.policy)
+
+
+def test_a_rewards_traceback_holds_its_own_error_alone(engine):
+    with pytest.raises(RunError) as raised:
+        collect(engine, Tasks(["go"], broken))
+    assert str(raised.value).count("Traceback") == 1
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_env_that_forgets_to_await_is_told_so(engine):
+    class Wrapper(ToolEnv):
+        def step(self, message):
+            return Step(reward=1, done=super().step(message).done)
+
+    tasks = Tasks(["go"], env=lambda: Wrapper([TOOLS["calculator"]]))
+    with pytest.raises(RunError, match=r"ToolEnv\.step is async"):
+        collect(engine, tasks)
+    assert "ToolEnv.step is async" in check_env(tasks)[0]

@@ -16,7 +16,7 @@ class Counter:
 
     async def step(self, message):
         self.count += 1
-        return Step(str(self.count), reward=1)
+        return Step(str(self.count), reward=1, done=self.count % 3 == 0)
 
 
 def changed(**members):
@@ -58,6 +58,7 @@ def test_a_sound_env_has_no_faults_and_is_closed_and_the_tasks_stay_where_they_w
         (changed(tools=[print]), "JSON schemas"),
         (changed(lock=threading.Lock()), "another process"),
         (stepping(("seen", 0, False, False, {})), "GymEnv"),
+        (stepping(Step("x", reward=1)), "No episode ended in 16 turns"),
         (stepping(Step()), "nothing to read"),
         (stepping(Step([{"content": "x"}])), "role and content"),
         (stepping(Step("x", reward=float("nan"))), "finite number"),
@@ -83,6 +84,11 @@ def test_an_env_may_edit_its_task_as_it_may_in_a_run():
 
     rows = [{"prompt": [{"role": "system", "content": "Count."}], "starts": [1]}]
     assert check_env(Tasks(rows, env=changed(reset=reset))) == []
+
+
+def test_one_reply_that_ends_an_episode_is_enough():
+    env = changed(step=lambda self, message: Step("x", done=message["content"] == "quit"))
+    assert check_env(env, ["stay", "quit"], max_turns=1) == []
 
 
 def test_a_hanging_env_is_reported():

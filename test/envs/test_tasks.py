@@ -137,3 +137,8 @@ def test_editing_a_task_does_not_change_the_data():
     task.prompt.append("more")
     task.row["tests"].clear()
     assert drawn(tasks, 1)[0][1:3] == ([{"role": "user", "content": "q"}], {"tests": [1]})
+
+
+def test_a_prompt_can_be_optional_without_an_env():
+    task = Tasks([{"word": "cat"}], prompt_optional=True).draw()
+    assert (task.prompt, task.row, task.env) == (None, {"word": "cat"}, None)

@@ -53,3 +53,25 @@ def test_a_bfloat16_base_is_bit_identical_after_100_syncs(model_folder, tmp_path
 def test_unknown_target_modules_are_explained(model_folder):
     with pytest.raises(InputError, match="Cannot add LoRA"):
         Policy.from_pretrained(model_folder, lora=LoRA(target_modules=["nothing"]))
+
+
+def adapter(folder, lora):
+    policy = Policy.from_pretrained(folder, lora=lora)
+    return torch.cat([weight.flatten() for weight in policy.parameters() if weight.requires_grad])
+
+
+def test_an_adapters_seed_alone_decides_its_start(model_folder):
+    first, state = adapter(model_folder, LoRA(2)), torch.get_rng_state()
+    assert not torch.equal(first, adapter(model_folder, LoRA(2, seed=1)))
+    assert torch.equal(state, torch.get_rng_state())
+    torch.rand(1)
+    assert torch.equal(first, adapter(model_folder, LoRA(2)))
+
+
+def test_all_linear_may_stand_in_a_list(model_folder):
+    assert torch.equal(adapter(model_folder, LoRA(2, target_modules=["all-linear"])), adapter(model_folder, LoRA(2)))
+
+
+def test_pefts_config_is_pointed_to_ours(model_folder):
+    with pytest.raises(InputError, match=r"rlkit\.LoRA.*LoraConfig"):
+        adapter(model_folder, peft.LoraConfig(r=4))

@@ -46,7 +46,7 @@ def test_a_torchrl_logger_gets_the_finite_metrics_and_stays_open(tmp_path, no_wa
 
 
 @pytest.mark.parametrize(
-    ("report_to", "cause"), [(["wand"], "tensorboard, wandb"), ([3], "not 3"), ("wandb", "a list")]
+    ("report_to", "cause"), [(["wand"], "tensorboard, wandb"), ([3], "not 3"), ("wand", "not 'wand'")]
 )
 def test_what_is_no_logger_is_refused(tmp_path, report_to, cause):
     with pytest.raises(InputError, match=cause):

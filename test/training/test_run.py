@@ -253,3 +253,47 @@ def test_memory_is_flat(model_folder, tmp_path):
         process.kill()
     print("MiB after 110 steps, and at the end:", sizes)
     assert sizes[1] - sizes[0] < 5
+
+
+def train_by_hand(folder, max_steps, named, **options):
+    policy = tiny_policy()
+    parts = {"policy": policy, "optimizer": torch.optim.AdamW(policy.parameters(), 1e-2)}
+    parts["learner"] = Learner(GRPOLoss(tiny_policy()))
+    with Run(folder, max_steps, resume=True, **options) as run:
+        for batch in run.steps(policy, Batches(), **{name: parts[name] for name in named}):
+            policy(batch).log_prob.sum().backward()
+            parts["optimizer"].step()
+            policy.zero_grad()
+    return policy
+
+
+@pytest.mark.parametrize("named", [[], ["optimizer"], ["learner"]], ids=["nothing", "optimizer", "another learner"])
+def test_checkpoints_without_the_weights_are_refused_before_the_first_step(named, tmp_path):
+    with pytest.raises(InputError, match="learner=learner"):
+        train_by_hand(tmp_path, 1, named)
+    assert not (tmp_path / "metrics.jsonl").exists()
+    train_by_hand(tmp_path, 1, named, save_steps=0)
+    assert (tmp_path / "final").exists()
+
+
+def test_a_loop_without_a_learner_resumes_from_its_policy_and_optimiser(tmp_path):
+    named = ["policy", "optimizer"]
+    train_by_hand(tmp_path / "run", 1, named)
+    resumed, unbroken = train_by_hand(tmp_path / "run", 2, named), train_by_hand(tmp_path / "unbroken", 2, named)
+    assert all(map(torch.equal, resumed.parameters(), unbroken.parameters()))
+
+
+def test_only_a_run_that_trains_evaluates_before_training(tmp_path, capsys):
+    with Run(tmp_path / "eval") as run:
+        run.evaluate(lambda: ({"loss": 2.0}, None))
+    assert capsys.readouterr().out == "Held out: loss 2\n"
+    train(tmp_path / "run", 1, evaluate=lambda: ({"loss": 2.0}, None), report_to="none")
+    assert "Held out, before training: loss 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("by_turn", "flag"), [(0.1, "--max_completion_length"), (0.9, "--max_turn_length")])
+def test_the_warning_of_cut_episodes_names_the_limit_that_cut_them(by_turn, flag, caplog):
+    health = Health()
+    for _ in range(10):
+        health.check({"completions/clipped_ratio": 1.0, "completions/turn_clipped_ratio": by_turn})
+    assert f"Raise {flag}" in caplog.text

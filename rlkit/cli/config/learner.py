@@ -14,8 +14,8 @@ class LearnerConfig(ModelConfig, RunConfig):
     """For AdamW."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up: constant, or down to 0 at max_steps."""
-    warmup_steps: int = 0
-    """Steps over which the learning rate rises."""
+    warmup_steps: float = 0.0
+    """Steps over which the learning rate rises; below 1, a share of max_steps."""
     weight_decay: float = 0.0
     """For AdamW."""
     max_grad_norm: float | None = 1.0
@@ -45,7 +45,7 @@ class LearnerConfig(ModelConfig, RunConfig):
     def model_options(self) -> dict[str, Any]:
         """For the ``from_pretrained`` of a model that is trained."""
         targets = self.lora_target_modules or "all-linear"
-        lora = rlkit.LoRA(self.lora_r, self.lora_alpha, targets) if self.lora_r else None
+        lora = rlkit.LoRA(self.lora_r, self.lora_alpha, targets, self.seed) if self.lora_r else None
         return {"lora": lora, "gradient_checkpointing": self.gradient_checkpointing}
 
     def build_policy(self, **options: Any) -> rlkit.Policy:

@@ -23,7 +23,7 @@ class RunConfig(BaseConfig):
     resume: bool = field(default=False, metadata=ONCE)
     """Go on with the run in output_dir if there is one, and otherwise start it."""
     report_to: list[str] = field(default_factory=list)
-    """Trackers that get the metrics too: tensorboard, wandb, trackio or mlflow."""
+    """Trackers that get the metrics too: tensorboard, wandb, trackio, mlflow or none."""
     merge_lora: bool = False
     """Export a whole model in the place of an adapter."""
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlkit.envs.builtin.unit_tests import unit_test_reward
-from rlkit.envs.files import Source, read_rows
 from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
+from rlkit.envs.sources import Source, read_rows
 from rlkit.envs.splits import as_tasks, held_out, is_train
 from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools.sandbox import Sandbox

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from rlkit.envs.files import read_rows
 from rlkit.envs.rows import MAX_ROW_CHARACTERS
+from rlkit.envs.sources import read_rows
 from rlkit.errors import InputError, RunError
 
 ROWS = [
