@@ -90,7 +90,7 @@ class RunFolder:
         self.write("config.yaml", [config])
         for name in filter(self._has, _LOGS):
             last = evaluated if name == "eval.jsonl" else step
-            with (self.path / name).open(encoding="utf-8", errors="replace") as file:
+            with (self.path / name).open(encoding="utf-8-sig", errors="replace") as file:
                 self.write(name, (line for line in file if _step_of(line) <= last))
         for path in self.path.glob("eval/step-*.jsonl"):
             if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > evaluated:
@@ -154,11 +154,11 @@ class RunFolder:
 
 
 def _step_of(line: str) -> float:
-    """Infinite for a line that a crash cut short."""
+    """Infinite for a line that a crash cut short. Another that cannot be read is kept, for its owner to mend."""
     try:
-        return json.loads(line)["step"]
-    except ValueError:
-        return math.inf
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return -math.inf if line.endswith("\n") else math.inf
 
 
 def _finite(value: Any) -> Any:

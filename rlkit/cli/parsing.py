@@ -58,9 +58,14 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             parser.add_argument(f"--{field.name}", type=kind, default=default, **options)
-    if base.exists():
-        parser.set_defaults(parser.parse_string(_read_file(base, hints), defaults=False).as_dict())
-    parsed = parser.parse_args(_arranged(argv, hints, path.parent))
+    files, argv = _arranged(argv, hints, path.parent)
+    for file in [base, *files] if base.exists() else files:
+        text = _read_file(file, hints)
+        try:
+            parser.set_defaults(parser.parse_string(text, defaults=False).as_dict())
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+    parsed = parser.parse_args(argv)
     config = script.Config(**{field.name: parsed[field.name] for field in dataclasses.fields(script.Config)})
     config.recipe = command_name(path)
     return config
@@ -85,10 +90,12 @@ def _read_file(path: Path, hints: Mapping[str, Any]) -> str:
         if name.partition(".")[0] not in hints:
             raise InputError(f"{place}: there is no flag {name!r}.{_advice(name, hints)}")
         seen.add(name)
-        if _is_list(hints.get(name)) and not isinstance(value, yaml.SequenceNode):
-            items = [] if value.tag.endswith(":null") else [value]
-            root.value[i] = key, yaml.SequenceNode("tag:yaml.org,2002:seq", items)
-    return yaml.serialize(root)
+        kind, empty = hints.get(name), value.tag.endswith(":null")
+        if _is_list(kind) and not isinstance(value, yaml.SequenceNode):
+            root.value[i] = key, yaml.SequenceNode("tag:yaml.org,2002:seq", [] if empty else [value])
+        elif empty and kind and type(None) not in typing.get_args(kind):
+            raise InputError(f"{place}: {name} has no value. Give one, or remove the line.")
+    return yaml.serialize(root, explicit_start=True)  # Else a lone "name:" is taken for text.
 
 
 def _is_list(kind: Any) -> bool:
@@ -107,8 +114,8 @@ def _helps(config: type) -> dict[str, str]:
     return {field.arg_name: field.description or "" for fields in documented for field in fields}
 
 
-def _arranged(argv: Sequence[str], hints: Mapping[str, Any], folder: Path) -> list[str]:
-    """Put each ``--config``'s text first, so that flags win wherever they stand, and join a list's repeated flag."""
+def _arranged(argv: Sequence[str], hints: Mapping[str, Any], folder: Path) -> tuple[list[Path], list[str]]:
+    """The ``--config`` files, and the other words, with the repeats of a list's flag joined."""
     lists = {f"--{name}" for name, kind in hints.items() if _is_list(kind)}
     flags: list[list[str]] = [[]]
     for word in argv:
@@ -119,18 +126,17 @@ def _arranged(argv: Sequence[str], hints: Mapping[str, Any], folder: Path) -> li
             flags.append([word])
         else:
             flags[-1].append(word)
+    files: list[Path] = []
     joined: dict[str | int, list[str]] = {}
     for i, (name, *values) in enumerate(flags[1:]):
-        if name == "--config":
-            if len(values) != 1:
-                raise InputError("--config takes one file. For several, repeat the flag.")
-            given, own = Path(values[0]), folder / f"{values[0]}.yaml"
-            values = [_read_file(own if own.is_file() and not given.is_file() else given, hints)]
-        elif hints.get(name[2:]) is bool:
+        if name == "--config" and values:
+            files += [
+                own if (own := folder / f"{x}.yaml").is_file() and not Path(x).is_file() else Path(x) for x in values
+            ]
+            continue
+        if hints.get(name[2:]) is bool:
             values = values or ["true"]
         elif (bare := name[2:].partition("=")[0]) not in hints and (instead := instead_of(bare)):
             raise InputError(f"There is no flag --{bare}. {instead}")
         joined.setdefault(name if name in lists else i, [name]).extend(values)
-    return flags[0] + [
-        word for flag in sorted(joined.values(), key=lambda flag: flag[0] != "--config") for word in flag
-    ]
+    return files, flags[0] + [word for flag in joined.values() for word in flag]

@@ -12,7 +12,7 @@ from rlkit.envs.env import Env, Task
 from rlkit.envs.messages import prompt_fault
 from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
 from rlkit.envs.sources import Source, read_rows
-from rlkit.errors import InputError
+from rlkit.errors import InputError, expect
 from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
 from rlkit.rewards.rubric import Rubric
 
@@ -49,6 +49,8 @@ class Tasks:
     ) -> None:
         if seed < 0:
             raise InputError(f"The seed must be 0 or more, not {seed}.")
+        if env is not None:
+            expect(env, "__call__", "what makes a fresh env for each episode, such as its class")
         self.env, self.system_prompt, self.shuffle, self.seed = env, system_prompt, shuffle, seed
         self._needs_prompt = env is None and not prompt_optional
         self.rows = read_rows(source, split)

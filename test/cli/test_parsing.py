@@ -104,13 +104,14 @@ def test_a_name_is_saved_as_a_name_beside_a_folder_that_is_so_called(tmp_path):
     [
         ("seed: 1\nlerning_rate: 1\n", "own.yaml, line 2.*lerning_rate.*learning_rate"),
         ("seed: 1\nmax_steps: 5\nseed: 2\n", "own.yaml, line 3.*seed.*twice"),
-        ("seed: 1\nmax_steps: many\n", "max_steps"),
+        ("seed: 1\nmax_steps: many\n", "own.yaml.*max_steps"),
+        ("seed: 1\nmax_steps:\n", "own.yaml, line 2: max_steps has no value"),
         ("seed: 1\n  max_steps: 2\n", "own.yaml.*line 2"),
         ("- seed\n", "own.yaml.*name: value"),
         ("system_prompt: é\n".encode("latin-1"), "own.yaml"),
         ("seed: " + "[" * 5000, "own.yaml"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_file_is_refused_with_its_place(content, words):
     with pytest.raises(InputError, match=f"(?s){words}"):
@@ -191,6 +192,10 @@ def test_a_recipes_own_file_is_read_like_any_other():
     Path("config.yaml").write_text("reward: math_answer\nstop:\nenv: countdown\nenv_options: {stop: x}\n")
     config = parse_config(import_file(Path("mine.py").absolute()), [])
     assert (config.reward, config.stop, config.env_options) == (["math_answer"], [], {"stop": "x"})
+
+
+def test_a_file_may_unset_what_is_optional():
+    assert parse_file("max_grad_norm:").max_grad_norm is None
 
 
 def test_a_switch_needs_no_value_and_a_warm_up_may_be_a_share():

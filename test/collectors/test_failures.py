@@ -1,6 +1,7 @@
 """What is scored, and what stops a run, when envs and rewards fail or say nothing."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import sys
@@ -175,11 +176,11 @@ def test_a_rewards_traceback_holds_its_own_error_alone(engine):
     assert str(raised.value).count("Traceback") == 1
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_an_env_that_forgets_to_await_is_told_so(engine):
     class Wrapper(ToolEnv):
         def step(self, message):
-            return Step(reward=1, done=super().step(message).done)
+            with contextlib.closing(super().step(message)) as step:
+                return Step(reward=1, done=step.done)
 
     tasks = Tasks(["go"], env=lambda: Wrapper([TOOLS["calculator"]]))
     with pytest.raises(RunError, match=r"ToolEnv\.step is async"):

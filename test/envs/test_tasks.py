@@ -142,3 +142,8 @@ def test_editing_a_task_does_not_change_the_data():
 def test_a_prompt_can_be_optional_without_an_env():
     task = Tasks([{"word": "cat"}], prompt_optional=True).draw()
     assert (task.prompt, task.row, task.env) == (None, {"word": "cat"}, None)
+
+
+def test_an_env_is_given_as_what_makes_it():
+    with pytest.raises(InputError, match="such as its class"):
+        Tasks(["go"], env=object())
