@@ -106,15 +106,21 @@ class Backbone:
 
     @contextlib.contextmanager
     def accumulate(self, prefix: Sequence[int] = ()) -> Iterator[None]:
-        """For passes that each end in ``backward()``. They compute ``prefix`` once; its backward pass comes last."""
+        """For passes that each end in ``backward()``. They compute ``prefix`` once; its backward pass comes last.
+
+        So all passes with a gradient must use the same weights, and ``torch.autograd.grad`` is not for them: it would
+        miss the prefix's share, and the embeddings and the head add to their ``grad`` themselves.
+        """
         self.accumulating = True
         self._trunk = trunk = Trunk(np.array(prefix, np.int64)) if prefix and self.cache_shape else None
         try:
             yield
+            if trunk is not None:
+                trunk.backward()
         finally:
             self._trunk, self.accumulating = None, False
-        if trunk is not None:
-            trunk.backward()
+            if trunk is not None:
+                trunk.release()
 
     def _tree(self, rows: list[Ids], options: dict[str, Any]) -> tuple[list[Tensor], list[Any], Ids]:
         adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)

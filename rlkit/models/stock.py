@@ -40,7 +40,7 @@ def with_fast_rotary(module: nn.Module) -> Callable[..., Any] | None:
 @functools.cache
 def _with_fast_rotary(forward: Any) -> Any:
     """A copy of the function with globals of its own, so that the user's model keeps the stock ones."""
-    forward = inspect.unwrap(forward)
+    forward = inspect.unwrap(forward, stop=_is_foreign)
     if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names:
         return None
     stock = forward.__globals__.get(_ROTARY)
@@ -49,12 +49,18 @@ def _with_fast_rotary(forward: Any) -> Any:
 
     def rotary(*args: Any, **options: Any) -> Any:
         usual = len(args) == 4 and not options and args[2].ndim == 3 and args[2].shape[-1] == args[0].shape[-1]
-        return operations.rotary(*args) if usual else stock(*args, **options)
+        fixed_tables = usual and not (args[2].requires_grad or args[3].requires_grad)
+        return operations.rotary(*args) if fixed_tables else stock(*args, **options)
 
     names = forward.__globals__ | {_ROTARY: rotary}
     new = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     new.__kwdefaults__ = forward.__kwdefaults__
     return new
+
+
+def _is_foreign(wrapper: Any) -> bool:
+    """The stock decorators only rename arguments and pick kernels. Any other may change the result, and must stay."""
+    return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith(("transformers.", "kernels."))
 
 
 @torch.no_grad()

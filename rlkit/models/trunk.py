@@ -20,6 +20,7 @@ class Trunk:
 
     def __init__(self, tokens: Ids) -> None:
         self.tokens = tokens
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
         self._computed: list[Tensor] = []
         self._copies: list[Tensor] = []
 
@@ -30,18 +31,17 @@ class Trunk:
     def states(self, run: Callable[[PrefixTree, Callable[[Attention], Attention]], Any]) -> Tensor:
         """``[tokens, H]``. The first time, ``run`` computes a tree, its attention wrapped by the given function."""
         if not self._copies:
-            layers: dict[int, tuple[Tensor, Tensor]] = {}
 
             def recording(attention: Attention) -> Attention:
                 def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
                     if not self._copies:  # Activation checkpointing calls this again, later.
-                        layers[layer.number] = k, v
+                        self._layers[layer.number] = k, v
                     return attention(q, k, v, layer)
 
                 return attend
 
             hidden = run(PrefixTree([self.tokens]), recording)[0][0]
-            self._computed = [*(x for number in sorted(layers) for x in layers.pop(number)), hidden]
+            self._computed = [*(x for number in sorted(self._layers) for x in self._layers[number]), hidden]
             self._copies = [x.detach().float().requires_grad_(x.requires_grad) for x in self._computed]
         return self._copies[-1].to(self._computed[-1].dtype)
 
@@ -58,3 +58,7 @@ class Trunk:
         pairs = [(x, copy.grad) for x, copy in zip(self._computed, self._copies, strict=True) if copy.grad is not None]
         if pairs:
             torch.autograd.backward([x for x, _ in pairs], [grad.to(x.dtype) for x, grad in pairs])
+
+    def release(self) -> None:
+        """With activation checkpointing the graph points back here: a cycle that the garbage collector cannot see."""
+        self._layers, self._computed, self._copies = {}, [], []
