@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from rlkit.errors import InputError
+import numpy as np
+
+from rlkit.errors import InputError, RunError
 from rlkit.models import Policy
 
 
@@ -78,6 +80,18 @@ class Generation:
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     stop_reason: str = ""
+
+
+@dataclass(eq=False)
+class Stream:
+    """A request that is being answered, with its random numbers."""
+
+    request: Request
+    generation: Generation = field(default_factory=Generation)
+
+    def __post_init__(self) -> None:
+        greedy = self.request.sampling.temperature == 0
+        self.uniforms = np.random.default_rng(self.request.seed).random(self.request.max_tokens) * (not greedy)
 
 
 Finished = list[tuple[Request, Generation]]
@@ -173,6 +187,20 @@ class Engine(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _extend(self, stream: Stream, ids: Sequence[int], log_probs: Sequence[float], version: int) -> bool:
+        """Take new tokens up to the one that ends the request, and say whether there was one."""
+        generation = stream.generation
+        for token, log_prob in zip(ids, log_probs, strict=True):
+            if not math.isfinite(log_prob):
+                raise RunError("The model's logits are not finite. Its weights have diverged: lower the learning rate.")
+            generation.ids.append(token)
+            generation.log_probs.append(log_prob)
+            generation.versions.append(version)
+            generation.stop_reason = self.stop_reason(stream.request, generation.ids)
+            if generation.stop_reason:
+                return True
+        return False
 
     @abstractmethod
     def _add(self, request: Request) -> None: ...

@@ -40,14 +40,15 @@ class LocalEngine(Engine):
             budget = total_memory(policy.device) // 4 if memory_budget is None else memory_budget
             self.decoder = TreeDecoder(self.snapshot, shape, budget, max_rows, graphs=on_gpu and not branches)
         self._waiting: dict[Request, None] = {}
+        self._aborted: set[Request] = set()
 
-    @torch.inference_mode()
     def abort(self, request: Request) -> None:
         self._waiting.pop(request, None)
-        self.decoder.retire({request})
+        self._aborted.add(request)
 
     @torch.inference_mode()
     def rest(self) -> None:
+        self._retire_aborted()
         self.decoder.rest()
         if self.policy.device.type == "cpu" and self.follows:  # It would be packed anew after the update anyway.
             self.snapshot.clear()
@@ -68,15 +69,18 @@ class LocalEngine(Engine):
     @torch.inference_mode()
     def _step(self) -> Finished:
         assert self.version is not None, "call sync() before step() on an engine that does not follow its policy"
-        finished = []
-        for stream, tokens, log_probs in self.decoder.advance(self._waiting, self.version):
-            generation = stream.generation
-            for token, log_prob in zip(tokens, log_probs, strict=True):
-                stream.append(token, log_prob, self.version)
-                generation.stop_reason = self.stop_reason(stream.request, generation.ids)
-                if generation.stop_reason:
-                    finished.append((stream.request, generation))
-                    break
+        self._retire_aborted()
+        finished = [
+            (stream.request, stream.generation)
+            for stream, tokens, log_probs in self.decoder.advance(self._waiting, self.version)
+            if self._extend(stream, tokens, log_probs, self.version)
+        ]
         if finished:
             self.decoder.retire({request for request, _ in finished})
         return finished
+
+    def _retire_aborted(self) -> None:
+        """All at once, since retiring passes over every row. A request that was added again is still waiting."""
+        if self._aborted:
+            self.decoder.retire(self._aborted)
+            self._aborted = set()

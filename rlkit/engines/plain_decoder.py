@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from rlkit.engines.engine import Request
-from rlkit.engines.sampler import Stream, draw, settings_of
+from rlkit.engines.engine import Request, Stream
+from rlkit.engines.sampler import draw, settings_of
 from rlkit.engines.snapshot import Snapshot
 
 

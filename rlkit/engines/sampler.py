@@ -4,36 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlkit.engines.engine import Generation, Request
-from rlkit.errors import RunError
+from rlkit.engines.engine import Stream
 
 _BLOCK = 128
-
-
-@dataclass(eq=False)
-class Stream:
-    """A request that is being answered, with its random numbers."""
-
-    request: Request
-    generation: Generation = field(default_factory=Generation)
-
-    def __post_init__(self) -> None:
-        greedy = self.request.sampling.temperature == 0
-        self.uniforms = np.random.default_rng(self.request.seed).random(self.request.max_tokens) * (not greedy)
-
-    def append(self, token: int, log_prob: float, version: int) -> None:
-        if not math.isfinite(log_prob):
-            raise RunError("The model's logits are not finite. Its weights have diverged: lower the learning rate.")
-        self.generation.ids.append(token)
-        self.generation.log_probs.append(log_prob)
-        self.generation.versions.append(version)
 
 
 def settings_of(streams: Sequence[Stream], steps: int) -> tuple[Tensor, int]:

@@ -7,8 +7,7 @@ import random
 import torch
 
 from rlkit.data import from_rows
-from rlkit.engines.engine import Generation, Request, Sampling
-from rlkit.engines.sampler import Stream
+from rlkit.engines.engine import Generation, Request, Sampling, Stream
 from rlkit.errors import RunError
 from rlkit.models import Policy
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from rlkit.engines.engine import Engine, Finished, Request
+from rlkit.engines.engine import Engine, Finished, Request, Stream
 from rlkit.engines.external.check import WeightCheck
-from rlkit.engines.sampler import Stream
 from rlkit.errors import InputError
 from rlkit.models import Policy
 
@@ -116,17 +115,14 @@ class ExternalEngine(Engine):
     def _record(self, news: Iterable[Tokens], version: int) -> None:
         """rlkit decides where a request ends, so that it does so alike on every engine."""
         for leg, ids, log_probs in news:
-            request, generation = leg.stream.request, leg.stream.generation
+            request = leg.stream.request
             if self._running.get(request) is not leg:
                 continue
-            for token, log_prob in zip(ids, log_probs, strict=True):
-                # A greedy token is certain. The product keeps a NaN, which `append` reports.
-                leg.stream.append(token, log_prob * (request.sampling.temperature > 0), version)
-                generation.stop_reason = self.stop_reason(request, generation.ids)
-                if generation.stop_reason:
-                    self.abort(request)
-                    self._finished[request] = leg.stream
-                    break
+            # A greedy token is certain. The product keeps a NaN, which is reported.
+            log_probs = [log_prob * (request.sampling.temperature > 0) for log_prob in log_probs]
+            if self._extend(leg.stream, ids, log_probs, version):
+                self.abort(request)
+                self._finished[request] = leg.stream
 
     def _remainder(self, stream: Stream, drawn: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
         """The prompt and the settings, under vLLM's names, that go on after ``drawn``."""
