@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from rlkit.data import trim
 from rlkit.models.backbone import Backbone, needed_lengths
@@ -23,12 +24,12 @@ class MicroBatch(NamedTuple):
     """One pass.
 
     Attributes:
-        rows: Its row numbers, a tensor.
+        rows: Its row numbers; ``None`` for a pass that only keeps a rank in step with the others.
         batch: Those rows, without needless padding.
         trunk: A prefix of all its rows that its neighbours with the same one can compute once between them.
     """
 
-    rows: Any
+    rows: Tensor | None
     batch: TensorDict
     trunk: tuple[int, ...] = ()
 

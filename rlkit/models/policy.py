@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,19 +9,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
-from rlkit import ranks
 from rlkit.data import require
 from rlkit.errors import InputError
 from rlkit.models import lora as adapters
-from rlkit.models import sharding
 from rlkit.models.backbone import Backbone, States
-from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
-from rlkit.models.lora import LoRA
-from rlkit.models.machine import choose_device, choose_dtype
+from rlkit.models.passes import score_rows
+from rlkit.models.pretrained import Pretrained
 from rlkit.models.probe import find_head
 
 
@@ -35,7 +31,7 @@ class Scores:
     states: States
 
 
-class Policy(nn.Module):
+class Policy(Pretrained):
     """Scores batches with a ``transformers`` causal LM, and tells engines when its weights have changed.
 
     Trainable weights are converted to fp32, so that any optimiser is safe. The model is otherwise left as it is.
@@ -50,10 +46,10 @@ class Policy(nn.Module):
         version: Rises whenever a torch optimiser steps the weights, and on ``mark_updated``.
     """
 
+    _auto_class = AutoModelForCausalLM
+
     def __init__(self, model: Any, tokenizer: Any = None, dtype: str | torch.dtype | None = None) -> None:
-        super().__init__()
-        self.model, self.tokenizer = model, tokenizer
-        self.dtype = prepare_weights(model, dtype)
+        super().__init__(model, tokenizer, dtype)
         self.head = find_head(self.causal_lm)
         if self.head is None:
             self.backbone = Backbone(self.causal_lm, self.dtype, plain="it computes its logits in its own way")
@@ -63,47 +59,10 @@ class Policy(nn.Module):
         self.register_load_state_dict_post_hook(_loaded)
         _policies.add(self)
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        name: str | os.PathLike[str],
-        *,
-        device: str | torch.device = "auto",
-        dtype: str | torch.dtype = "auto",
-        lora: LoRA | None = None,
-        gradient_checkpointing: bool = False,
-        shard: bool = False,
-        **options: Any,
-    ) -> Policy:
-        """Load a model and its tokenizer from the hub or a folder. A saved LoRA adapter goes on training.
-
-        Args:
-            name: The hub id or the folder.
-            device: By default a GPU, if there is one.
-            dtype: The format of matrix products. ``"auto"`` is bfloat16 where the processor is fast at it.
-            lora: Train a new adapter, and freeze the model.
-            gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
-            shard: Under ``torchrun``, shard on the way to the device. A learner shards only what is already there.
-            options: For ``AutoModelForCausalLM.from_pretrained``.
-        """
-        device = choose_device(device)
-        dtype = choose_dtype(dtype, device)
-        shard = shard and ranks.join()
-        place = torch.device("cpu") if shard else device
-        model = load_model(AutoModelForCausalLM, name, place, dtype, lora, gradient_checkpointing, **options)
-        policy = cls(model, load_tokenizer(name, **options), dtype)
-        if shard:
-            sharding.shard(policy, device)
-        return policy
-
     @property
     def causal_lm(self) -> Any:
         """The ``transformers`` model, inside peft's wrapper if there is one."""
         return adapters.unwrap(self.model)
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.device
 
     def mark_updated(self) -> None:
         """Tell engines that the weights were changed by something other than a torch optimiser."""
@@ -140,7 +99,7 @@ class Policy(nn.Module):
     @torch.no_grad()
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
         """``[N, T]`` on the batch's device, without a gradient, in as many passes as a batch of any size needs."""
-        return sharding.score_rows(lambda part: self(part).log_prob, batch, self.backbone, token_budget)
+        return score_rows(lambda part: [self(part).log_prob], batch, self.backbone, token_budget)[0]
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What an engine loads: each parameter under its ``transformers`` name, with any adapter added in.
@@ -149,12 +108,6 @@ class Policy(nn.Module):
         weights are gathered one at a time, so all ranks must go through them together.
         """
         return adapters.merged_weights(self.causal_lm)
-
-    def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
-        """Write what ``from_pretrained`` opens. With LoRA that is the adapter or, with ``merge``, a whole model."""
-        adapters.save(self.model, folder, merge)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

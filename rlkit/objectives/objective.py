@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from rlkit.data import require
+from rlkit.data import masked_rows, require
 from rlkit.data.batch import Key
 from rlkit.objectives.aggregation import Aggregation, TokenMean
 
@@ -22,7 +22,8 @@ class Objective(LossModule):
     detached vectors, a value per token or per episode. The learner joins them and logs their mean or, for a name
     that ends in ``/min`` or ``/max``, that extreme.
 
-    A subclass names its ``in_keys`` and writes ``losses``.
+    A subclass names its ``in_keys`` and writes ``losses``. Under a learner, all its passes with a gradient must use
+    the same weights, and it must leave differentiating to the learner: see ``Backbone.accumulate``.
 
     Args:
         model: What is trained: a ``Policy``, or another module with a ``backbone``.
@@ -63,7 +64,7 @@ class Objective(LossModule):
         Slices of the result give losses that add up to that of the whole. Rows where ``masked`` is true weigh
         nothing, and are not counted.
         """
-        counted = ~batch.get("masked", torch.zeros_like(batch["length"], dtype=torch.bool))
+        counted = ~masked_rows(batch)
         return batch.exclude("loss_weight").set("loss_weight", self.aggregation(batch, counted).float() * counted)
 
     def needs_gradient(self, batch: TensorDict) -> Tensor:

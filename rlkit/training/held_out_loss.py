@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
 
 from rlkit.models.micro_batches import micro_batches
 from rlkit.objectives import Objective
+from rlkit.training.totals import Totals, reduced
 
 
 class HeldOutLoss:
@@ -35,14 +34,8 @@ class HeldOutLoss:
 
     @torch.no_grad()
     def __call__(self) -> tuple[dict[str, float], None]:
-        """``loss``, and the mean of each of the objective's metrics but its extremes."""
-        objective, loss = self.objective, 0.0
-        values: dict[str, list[Tensor]] = defaultdict(list)
+        """The loss and the objective's metrics, as a learner reports them."""
+        objective, totals = self.objective, Totals()
         for _, part, _ in micro_batches(self.batch, objective.model.backbone, self.token_budget, objective.unit):
-            output = objective(part)
-            loss += sum(float(term) for name, term in output.items() if name.startswith("loss_"))
-            for name, part_values in output["metrics"].items():
-                if not name.endswith(("/min", "/max")):
-                    values[name].append(part_values)
-        means = {name: float(torch.cat(parts).double().mean()) for name, parts in values.items()}
-        return {"loss": loss, **means, **self.counts}, None
+            totals.add(objective(part))
+        return reduced(totals.values(over_ranks=False)) | self.counts, None

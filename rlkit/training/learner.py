@@ -16,19 +16,20 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit import ranks
-from rlkit.data import require, sum_by, validate
+from rlkit.data import require, sum_by, trim, validate
 from rlkit.errors import InputError, RunError
 from rlkit.models import sharding
 from rlkit.models.micro_batches import default_token_budget
+from rlkit.models.passes import own_passes
 from rlkit.objectives import Objective
 from rlkit.training.schedule import Schedule
+from rlkit.training.totals import Totals, Values, reduced, total_loss
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _MOST_BAD_UPDATES = 3
-_Values = dict[str, list[Tensor]]
 
 
 class Learner:
@@ -43,8 +44,8 @@ class Learner:
         optimizer: Your own, in the place of AdamW and its two settings.
         schedule: The factor on the learning rate, given the number of steps taken.
         max_grad_norm: Clip the gradient to this norm; ``None`` does not clip.
-        token_budget: The most distinct tokens in a micro-batch; chosen for the machine by default. It is halved
-            when a GPU runs out of memory.
+        token_budget: The most distinct tokens in a micro-batch, its trunk included; chosen for the machine by
+            default. It is halved when a GPU runs out of memory.
         epochs: Passes over each batch.
         mini_batches: Optimiser updates in each pass.
         seed: Decides the mini-batches.
@@ -64,6 +65,13 @@ class Learner:
         mini_batches: int = 1,
         seed: int = 0,
     ) -> None:
+        if not isinstance(objective, Objective):
+            raise InputError(
+                f"Learner takes an objective, not a {type(objective).__name__}. Try Learner(GRPOLoss(policy))."
+            )
+        if hasattr(objective.model, "config"):
+            name = type(objective).__name__
+            raise InputError(f"{name} was given a bare transformers model. Wrap it in Policy or ScalarModel.")
         limits = {"max_grad_norm": max_grad_norm, "token_budget": token_budget}
         for name, value in (limits | {"epochs": epochs, "mini_batches": mini_batches}).items():
             if value is not None and not value > 0:
@@ -94,16 +102,16 @@ class Learner:
         if self.schedule != Schedule():  # Otherwise the rate is left to any scheduler of the user's.
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate * self.schedule(self.steps)
-        values: _Values = defaultdict(list)
+        values: Values = defaultdict(list)
         if len(batch):
             parts = self._mini_batches(batch)
-            if len(parts) > 1:
-                batch = self._in_memory(lambda x: self.objective.before_updates(x.copy(), self.token_budget), batch)
+            if len(parts) > 1:  # trim gives the objective a shallow copy to write to.
+                batch = self._in_memory(lambda x: self.objective.before_updates(trim(x), self.token_budget), batch)
             for rows in parts:
                 self._update(batch if rows is None else batch[rows], values)
         self.steps += 1
         skipped = values.pop("skipped_updates", [])
-        metrics = {name: _reduce(name, torch.cat(parts)) for name, parts in values.items()}
+        metrics = reduced(values)
         return metrics | {"learning_rate": self.optimizer.param_groups[0]["lr"], "skipped_updates": len(skipped)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,7 +165,7 @@ class Learner:
         ]
         return [torch.isin(batch[key].cpu(), torch.from_numpy(share)).nonzero()[:, 0] for share in shares if len(share)]
 
-    def _update(self, batch: TensorDict, values: _Values) -> None:
+    def _update(self, batch: TensorDict, values: Values) -> None:
         new = self._in_memory(self._accumulate, self.objective.weigh(batch))
         finite = bool(new["loss"][0].isfinite())
         for name, weights in self._clipped_together().items():
@@ -211,50 +219,28 @@ class Learner:
             self.token_budget = budget // 2
             logger.warning("Out of memory. Doing the update again with a token budget of %d.", self.token_budget)
 
-    def _accumulate(self, batch: TensorDict) -> _Values:
+    def _accumulate(self, batch: TensorDict) -> Values:
         objective = self.objective
         learns = sum_by(objective.needs_gradient(batch).long(), batch[objective.unit]) > 0
-        values: _Values = defaultdict(list)
-        losses: _Values = defaultdict(list)
+        totals = Totals()
         # Rows without a gradient are still scored, so that the metrics cover the whole batch.
         for backward, mask in ((True, learns), (False, ~learns)):
             if not mask.any():
                 continue
             chosen = batch if mask.all() else batch[mask]
-            passes = sharding.own_passes(chosen, objective.model.backbone, self.token_budget, objective.unit, backward)
+            passes = own_passes(chosen, objective.model.backbone, self.token_budget, objective.unit, backward)
             for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
                 with torch.set_grad_enabled(backward), contextlib.ExitStack() as stack:
                     for backbone in dict.fromkeys(model.backbone for model in self._models()):
                         stack.enter_context(backbone.accumulate(trunk))
                     for rows, part, _ in alike:
-                        self._pass(part, rows is not None, losses, values)
-        return _joined(values) | {name: [torch.cat(x).sum(0, keepdim=True)] for name, x in _joined(losses).items()}
+                        self._pass(part, None if rows is None else totals)
+        return totals.values(over_ranks=True)
 
-    def _pass(self, batch: TensorDict, counts: bool, losses: _Values, values: _Values) -> None:
+    def _pass(self, batch: TensorDict, totals: Totals | None) -> None:
+        """Without ``totals``, the pass does not count."""
         output = self.objective(batch)
-        terms = {name: term for name, term in output.items() if name.startswith("loss_")}
-        loss = torch.stack(list(terms.values())).sum()
         if torch.is_grad_enabled():
-            (loss if counts else loss * 0).backward()
-        if counts:
-            for name, term in {"loss": loss, **(terms if len(terms) > 1 else {})}.items():
-                losses[name].append(term.detach().reshape(1))
-            for name, part in output.get("metrics", {}).items():
-                values[name].append(part)
-
-
-def _joined(values: _Values) -> _Values:
-    """The values of all ranks, on the CPU."""
-    joined: _Values = defaultdict(list)
-    for own in ranks.gather({name: torch.cat(parts).cpu() for name, parts in values.items()}):
-        for name, part in own.items():
-            joined[name].append(part)
-    return joined
-
-
-def _reduce(name: str, values: Tensor) -> float:
-    if not len(values):
-        return math.nan
-    return float(
-        values.max() if name.endswith("/max") else values.min() if name.endswith("/min") else values.double().mean()
-    )
+            (total_loss(output) * (totals is not None)).backward()
+        if totals is not None:
+            totals.add(output)

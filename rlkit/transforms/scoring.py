@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDict
 
-from rlkit.models import Policy, Reference, ScalarModel, ValueHead, sharding
+from rlkit.errors import InputError
+from rlkit.models import Policy, Reference, ScalarModel, ValueHead
+from rlkit.models.passes import score_rows
 from rlkit.transforms.transform import Transform
 
 
@@ -25,13 +27,18 @@ class OldLogProb(Transform):
 
 
 class ReferenceLogProb(Transform):
-    """Scores the batch under a model that is not trained: a ``Reference``, or a teacher's ``Policy``."""
+    """Scores the batch under a model that is not trained: a ``Reference``, or a teacher's frozen ``Policy``."""
 
     in_keys = (("tokens", "id"), ("tokens", "sampled"))
     out_keys = (("tokens", "ref_log_prob"),)
 
     def __init__(self, reference: Reference | Policy, token_budget: int | None = None) -> None:
         super().__init__()
+        if isinstance(reference, Policy) and any(weight.requires_grad for weight in reference.parameters()):
+            raise InputError(
+                "This policy has trainable weights, and a reference that learns along with it makes the KL 0. "
+                "Use ReferenceLogProb(Reference(policy)) or, for a teacher, teacher.requires_grad_(False)."
+            )
         self.reference, self.token_budget = reference, token_budget
 
     def transform(self, batch: TensorDict) -> TensorDict:
@@ -59,15 +66,8 @@ class CriticValue(Transform):
         self.out_keys = [("tokens", "value")] + [("tokens", "old_log_prob")] * (policy is not None)
 
     def transform(self, batch: TensorDict) -> TensorDict:
-        ids, backbone = batch["tokens", "id"], self.critic.backbone
-        fields = torch.zeros(len(self.out_keys), *ids.shape)
-        for rows, part, _ in sharding.own_passes(batch, backbone, self.token_budget):
-            values = torch.stack([field.cpu() for field in self._score(part)])
-            if rows is not None:
-                fields[:, rows, : values.shape[2]] = values
-        if sharding.is_sharded(backbone):
-            sharding.add_over_ranks([fields])
-        for key, field in zip(self.out_keys, fields.to(ids.device), strict=True):
+        fields = score_rows(self._score, batch, self.critic.backbone, self.token_budget, len(self.out_keys))
+        for key, field in zip(self.out_keys, fields, strict=True):
             batch[key] = field
         return batch
 

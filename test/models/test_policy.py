@@ -8,7 +8,7 @@ from tiny import FAST, PLAIN, gradient, plain_scores, ragged_batch, relative_err
 
 from rlkit.data import from_rows
 from rlkit.errors import InputError
-from rlkit.models import LoRA, Policy, head, kernels, tree_attention
+from rlkit.models import LoRA, Policy, ScalarModel, head, kernels, tree_attention
 
 
 def assert_equals_transformers(policy, batch, tolerance=1e-4):
@@ -28,13 +28,29 @@ def test_scores_and_gradients_equal_plain_transformers(kind, device):
     assert_equals_transformers(policy, ragged_batch())
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "phi"])
-def test_slices_and_tiles_change_nothing(kind, monkeypatch):
-    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 1)
-    monkeypatch.setattr(tree_attention, "_TILE", 3)
-    batch = ragged_batch()
+@pytest.mark.parametrize(("kind", "kept"), [("llama", 0), ("llama", 1), ("gemma2", 2), ("phi", 1), ("granite", 3)])
+def test_kept_and_recomputed_slices_of_the_logits_change_nothing(kind, kept, monkeypatch, device):
+    batch, policy = ragged_batch(groups=1), Policy(tiny_model(kind, vocab_size=1400).to(device))
     batch["tokens", "id"] *= 5
-    assert_equals_transformers(tiny_policy(kind, vocab_size=1400), batch)
+    states = len(policy(batch).states.before(batch["tokens", "sampled"]).unique())
+    monkeypatch.setitem(head._LOGITS_AT_ONCE, device, 1)  # Three slices, of 512 tokens at most.
+    monkeypatch.setattr(head, "_LOGITS_KEPT", kept * 512 * states)
+    assert_equals_transformers(policy, batch)
+
+    loss, products, linear = policy(batch).log_prob.sum(), [], kernels.linear
+    monkeypatch.setattr(kernels, "linear", lambda x, w, *bias: products.append(len(w) > 300) or linear(x, w, *bias))
+    first = torch.autograd.grad(loss, policy.head.linear.weight, retain_graph=True)
+    assert sum(products) == 3 - kept
+    torch.testing.assert_close(torch.autograd.grad(loss, policy.head.linear.weight), first)
+
+
+@pytest.mark.parametrize(("tile", "triangle", "worth_products"), [(1, 1, 0), (3, 2, 6), (2, 5, 10**6), (99, 3, 0)])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_the_size_and_the_kernel_of_a_tile_change_nothing(kind, tile, triangle, worth_products, monkeypatch, device):
+    policy, batch = Policy(tiny_model(kind).to(device)), ragged_batch(groups=2, size=2)
+    for name, value in {"_TILE": tile, "_TRIANGLE": triangle, "_WORTH_PRODUCTS": worth_products}.items():
+        monkeypatch.setattr(tree_attention, name, value)
+    assert_equals_transformers(policy, batch)
 
 
 @pytest.fixture(scope="module", params=["llama", "gemma2"])
@@ -133,6 +149,12 @@ def test_the_version_follows_any_optimiser_of_these_weights(fused):
 def test_a_batch_from_another_tokenizer_is_refused():
     with pytest.raises(InputError, match="another tokenizer"):
         tiny_policy(vocab_size=50)(ragged_batch())
+
+
+@pytest.mark.parametrize("kind", [Policy, ScalarModel])
+def test_a_name_in_the_place_of_a_model_is_explained(kind):
+    with pytest.raises(InputError, match=rf"{kind.__name__}\.from_pretrained"):
+        kind("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def test_a_missing_model_is_named(tmp_path):

@@ -71,7 +71,8 @@ def test_reward_rises_and_falls_with_the_sign_of_the_advantage(name, sign):
 def test_a_student_moves_towards_its_teacher():
     student, teacher = tiny_policy(initializer_range=0.02), tiny_policy(seed=1, initializer_range=0.02)
     teacher.model.lm_head.bias = torch.nn.Parameter(4.0 * (torch.arange(264) < 132))
-    score, learner = rlkit.ReferenceLogProb(teacher), rlkit.Learner(rlkit.DistillLoss(student), 0.02, mini_batches=2)
+    score = rlkit.ReferenceLogProb(teacher.requires_grad_(False))
+    learner = rlkit.Learner(rlkit.DistillLoss(student), 0.02, mini_batches=2)
     assert last_reward(student, lambda batch: learner.step(score(batch.exclude("reward")))) > 0.8
 
 

@@ -116,7 +116,7 @@ def case(name, device):
         scores = torch.stack([model.score(model.model(ids)[0][0, -1])[0] for ids in rows])
         objective = BradleyTerryLoss(rlkit.ScalarModel(model))
     else:
-        rlkit.ReferenceLogProb(tiny_policy(seed=1))(batch)
+        rlkit.ReferenceLogProb(tiny_policy(seed=1).requires_grad_(False))(batch)
         scores = 0.1 * (plain_scores(model, batch)[0] - batch["tokens", "ref_log_prob"].to(device)).sum(1)
         objective = DPOLoss(rlkit.Policy(model))
     plain = 0
@@ -167,7 +167,7 @@ def test_trl_gives_the_same_loss_and_gradient_from_the_same_rows(name, tmp_path)
         args = trl.DPOConfig(beta=0.2, loss_type=[name], **settings)
         trainer = trl.DPOTrainer(args=args, ref_model=tiny_model(seed=1), **given)
         ours = DPOLoss(rlkit.Policy(model), beta=0.2, loss_type=name)
-        rlkit.ReferenceLogProb(tiny_policy(seed=1))(batch)
+        rlkit.ReferenceLogProb(tiny_policy(seed=1).requires_grad_(False))(batch)
     theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
     loss = ours(batch)["loss_objective"]
     assert loss.item() == pytest.approx(theirs.item(), rel=1e-4)

@@ -61,6 +61,13 @@ def test_rows_without_an_advantage_skip_the_backward_pass_and_still_count(batch)
     assert metrics["entropy"] == pytest.approx(float(entropy[batch["tokens", "sampled"]].mean()), rel=1e-5)
 
 
+def test_what_is_not_an_objective_on_a_policy_is_explained():
+    with pytest.raises(InputError, match=r"Learner\(GRPOLoss\(policy\)\)"):
+        Learner(tiny_policy())
+    with pytest.raises(InputError, match="Wrap it in Policy"):
+        Learner(GRPOLoss(tiny_model()))
+
+
 def test_the_gradient_is_clipped(batch):
     policy = tiny_policy()
     expected = by_hand(policy.model, batch, TokenMean())

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import rank_checks
+import sharded_loading
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +24,7 @@ from sglang_stand_in import StandIn
 from tiny import relative_error, tiny_model, tiny_tokenizer
 
 from rlkit.cli.main import main
-from rlkit.models.sharding import balance
+from rlkit.models.passes import balance
 
 slow = pytest.mark.slow
 STORED = dict.fromkeys(["data", "reward", "num_generations", "max_completion_length"]) | {"eval_prompts": 4}
@@ -53,6 +54,11 @@ def test_a_sharded_policy_its_reference_and_its_engine_agree_with_plain_transfor
 @slow
 def test_ranks_start_from_one_adapter_and_are_stopped_if_their_batches_differ(tmp_path):
     run_ranks(2, rank_checks.different_starts, log=tmp_path / "log")
+
+
+@slow
+def test_a_scalar_model_is_sharded_as_it_loads(model_folder, tmp_path):
+    run_ranks(2, sharded_loading.scalar_model, str(model_folder), log=tmp_path / "log")
 
 
 def torchrun(count, *args):
