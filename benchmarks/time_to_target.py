@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import statistics
 import tempfile
@@ -27,7 +28,10 @@ def with_trl(case: Any) -> dict[str, Any]:
 
 def _seeds(train: Any, case: Any) -> dict[str, Any]:
     """Loading the model is not timed."""
-    runs = [train(seed, case) for seed in range(3)]
+    runs = []
+    for seed in range(3):
+        gc.collect()  # The model of the run before.
+        runs.append(train(seed, case))
     if not all(reached(rewards) for _, rewards in runs):
         raise RuntimeError(f"A run did not reach the target: {runs}")
     return {"steps": [seconds for seconds, _ in runs], "steps_taken": [len(rewards) for _, rewards in runs]}

@@ -33,7 +33,7 @@ RESERVED = frozenset(
 _WRITERS = {
     "advantage": "Apply GroupAdvantage or GAE to the batch first.",
     "old_log_prob": "Apply OldLogProb to the batch first.",
-    "ref_log_prob": "Apply ReferenceLogProb to the batch first.",
+    "ref_log_prob": "Apply ReferenceLogProb(Reference(policy)) to the batch first.",
     "value": "Apply CriticValue to the batch first.",
     "value_target": "Apply GAE to the batch first.",
 }

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from rlkit.engines.decode_step import Copies, Graph, Inputs, Step, decode_step
-from rlkit.engines.engine import Request
+from rlkit.engines.engine import Request, Stream
 from rlkit.engines.prefill import prefill
 from rlkit.engines.prefix_cache import Entry, PrefixCache
-from rlkit.engines.sampler import Stream, settings_of
+from rlkit.engines.sampler import settings_of
 from rlkit.engines.slots import Slots, bucket
 from rlkit.engines.snapshot import Snapshot
 from rlkit.errors import InputError

@@ -19,6 +19,7 @@ from rlkit import ranks
 from rlkit.data import require, sum_by, trim, validate
 from rlkit.errors import InputError, RunError
 from rlkit.models import sharding
+from rlkit.models.backbone import Backbone
 from rlkit.models.micro_batches import default_token_budget
 from rlkit.models.passes import own_passes
 from rlkit.objectives import Objective
@@ -149,7 +150,9 @@ class Learner:
         self.token_budget = min(filter(None, (self._given_budget, state["lowered_budget"])), default=None)
 
     def _models(self) -> list[Any]:
-        return [module for module in self.objective.modules() if hasattr(module, "backbone")]
+        return [
+            module for module in self.objective.modules() if isinstance(getattr(module, "backbone", None), Backbone)
+        ]
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.objective.named_parameters() if weight.requires_grad}

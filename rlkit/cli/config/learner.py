@@ -46,10 +46,10 @@ class LearnerConfig(ModelConfig, RunConfig):
         """For the ``from_pretrained`` of a model that is trained."""
         targets = self.lora_target_modules or "all-linear"
         lora = rlkit.LoRA(self.lora_r, self.lora_alpha, targets, self.seed) if self.lora_r else None
-        return {"lora": lora, "gradient_checkpointing": self.gradient_checkpointing}
+        return {"lora": lora, "gradient_checkpointing": self.gradient_checkpointing, "shard": True}
 
     def build_policy(self, **options: Any) -> rlkit.Policy:
-        return super().build_policy(**self.model_options() | {"shard": True} | options)
+        return super().build_policy(**self.model_options() | options)
 
     def build_scalar_model(self, name: str) -> rlkit.ScalarModel:
         """A reward model or a critic, to be trained."""
