@@ -64,7 +64,7 @@ class Rows:
         return digest.hexdigest()[:16]
 
 
-class Stream:
+class StreamedRows:
     """Rows that arrive in order, perhaps without end. ``columns`` are those of the first row."""
 
     name = "the stream"

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.envs.formats import READERS, read_file
-from rlkit.envs.rows import Rows, Stream
+from rlkit.envs.rows import Rows, StreamedRows
 from rlkit.errors import InputError, import_extra
 
 Source = str | os.PathLike[str] | Iterable[Any] | Callable[[], Iterable[Any]]
 
 
-def read_rows(source: Source, split: str | None = None) -> Rows | Stream:
+def read_rows(source: Source, split: str | None = None) -> Rows | StreamedRows:
     """Read rows of data. A row that is a bare string becomes ``{"prompt": row}``.
 
     Args:
         source: A JSONL, JSON, CSV, TSV or Parquet file; a hub id, as ``owner/name`` or ``owner/name:config``; a
-            ``datasets`` object, a data frame or a list; or, giving a ``Stream``, any other iterable or a
+            ``datasets`` object, a data frame or a list; or, giving a ``StreamedRows``, any other iterable or a
             function that returns one.
         split: The part of a hub dataset or a ``DatasetDict``; ``train`` by default.
     """
@@ -35,7 +35,7 @@ def read_rows(source: Source, split: str | None = None) -> Rows | Stream:
         raise InputError(f'The split "{split}" cannot apply: only hub datasets and DatasetDicts have splits.')
     if isinstance(source, str | os.PathLike):
         return read_file(Path(source).expanduser())
-    return source if isinstance(source, Rows | Stream) else _read_objects(source, "the data")
+    return source if isinstance(source, Rows | StreamedRows) else _read_objects(source, "the data")
 
 
 def _is_hub_id(source: str) -> bool:
@@ -55,7 +55,7 @@ def _download(source: str, split: str) -> Any:
         ) from error
 
 
-def _read_objects(source: Any, name: str) -> Rows | Stream:
+def _read_objects(source: Any, name: str) -> Rows | StreamedRows:
     if hasattr(source, "to_dict") and hasattr(source, "iloc"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     elif hasattr(source, "column_names") and hasattr(source, "__len__") and hasattr(source, "iter"):
@@ -64,5 +64,5 @@ def _read_objects(source: Any, name: str) -> Rows | Stream:
     if isinstance(source, Iterable) and hasattr(source, "__len__"):
         return Rows.of(name, source)
     if isinstance(source, Iterable) or callable(source):
-        return Stream(source)
+        return StreamedRows(source)
     raise InputError(f"Cannot read rows from {source!r:.100}. Give a file, a hub id, a list or a stream.")

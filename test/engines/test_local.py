@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import FAST, PLAIN, VOCABULARY, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 
-from rlkit.engines import LocalEngine, Request, Sampling
+from rlkit.engines import LocalEngine, Request, Sampling, slots
 from rlkit.errors import InputError, RunError
 from rlkit.models import LoRA, Policy
 
@@ -61,6 +61,15 @@ def test_bfloat16_decoding_is_close_to_float32(kind, device):
     assert 0 < worst_gap(engine, requests()) < 0.15
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
+def test_the_attention_for_many_keys_and_few_queries_changes_nothing(kind, monkeypatch):
+    bags, bag = [], torch.embedding_bag
+    monkeypatch.setattr(slots, "_MANY_KEYS", 0)
+    monkeypatch.setattr(torch, "embedding_bag", lambda *args: bags.append(1) or bag(*args))
+    assert worst_gap(LocalEngine(tiny_policy(kind)), requests()) < 2e-4
+    assert bags
+
+
 @pytest.fixture(scope="module")
 def policy():
     return tiny_policy("gemma3_text")
@@ -113,6 +122,14 @@ def test_a_later_turn_computes_only_what_is_new(device):
     seen = count_inputs(engine)
     assert worst_gap(engine, later) < 2e-4
     assert seen[0] <= 3 * len(later)
+
+
+def test_the_cache_holds_an_episodes_tokens_once():
+    engine, prompt = LocalEngine(tiny_policy()), [3, 4, 5]
+    for turn in range(4):
+        (drawn,) = engine.generate([Request(prompt, 5, turn, WARM, continues=True)])
+        prompt = [*prompt, *drawn.ids]
+        assert 0 <= engine.decoder.cache.size - (len(prompt) - 1) <= 2  # The first prompt has an entry of its own.
 
 
 def test_a_running_request_outlives_an_update_and_a_new_one_never_reads_its_cache(device):
