@@ -159,6 +159,8 @@ def _command_line(case: Any) -> dict[str, Any]:
             }
             if work.method != "distill":
                 flags["reward"] = f"{workloads.__file__}:spread_reward"
+        if work.recompute:
+            flags["gradient_checkpointing"] = True
         if work.lora:
             flags["lora_r"] = work.lora
         main([work.method, *(f"--{name}={value}" for name, value in flags.items())])

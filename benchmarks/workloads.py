@@ -44,6 +44,7 @@ class Workload:
         prompt_tokens: Fill each prompt to this length with text of its own.
         shortest: Lengths rise from this to ``tokens`` within each group, by a constant factor.
         command_line: Run GRPO through ``rlkit grpo``, as the other recipes always are.
+        recompute: With activation checkpointing, on the command line.
         micro_batches: The peer's micro-batch sizes to try, the likeliest first. Without any, there is no peer.
     """
 
@@ -60,6 +61,7 @@ class Workload:
     lora: int = 0
     shortest: int = 0
     command_line: bool = False
+    recompute: bool = False
     micro_batches: tuple[int, ...] = (4, 2, 8)
 
     @property
@@ -74,6 +76,9 @@ _GPU = Workload(
     "", model="Qwen2.5-0.5B", prompts=16, generations=16, tokens=512, prompt_tokens=100, micro_batches=(64,)
 )
 _GPU_7B = replace(_GPU, model="Qwen2.5-7B", lora=16, micro_batches=(8,))
+_LONG = Workload(
+    "2,000-token prompt, 1 x 4 x 32", prompts=1, generations=4, tokens=32, prompt_tokens=2000, micro_batches=(1,)
+)
 WORKLOADS = {
     "short": Workload("short prompts, 4 x 8 x 64", micro_batches=(2, 4, 8, 16)),
     "command": Workload("the same through `rlkit grpo`", command_line=True, micro_batches=()),
@@ -81,8 +86,13 @@ WORKLOADS = {
     "multi-turn": Workload(
         "4 turns of 32 + 32, 2 x 8", prompts=2, tokens=32, turns=4, system_tokens=300, micro_batches=(1, 2, 4)
     ),
-    "long": Workload(
-        "2,000-token prompt, 1 x 4 x 32", prompts=1, generations=4, tokens=32, prompt_tokens=2000, micro_batches=(1,)
+    "long": _LONG,
+    "long-recomputed": replace(
+        _LONG,
+        description="the same with `--gradient_checkpointing`",
+        command_line=True,
+        recompute=True,
+        micro_batches=(),
     ),
     "lora": Workload("LoRA, 4 x 8 x 64", lora=16),
     "360m": Workload("SmolLM2-360M, 2 x 8 x 64", model=MEDIUM, prompts=2),
