@@ -1,4 +1,4 @@
-"""Turns results.json into the tables and the chart of docs/performance.md."""
+"""Turns results.json into the tables and the charts of docs/performance.md."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def write_docs() -> None:
         re.sub(r"(?s)(<!-- tables -->\n).*(<!-- end -->)", lambda m: m[1] + tables + m[2], page.read_text())
     )
     chart(results)
+    if run := next((rows["to-target"] for rows in results.values() if "to-target" in rows), None):
+        learning_curves(run)
 
 
 def table(machine: str, rows: dict[str, Any]) -> str:
@@ -52,8 +54,9 @@ def table(machine: str, rows: dict[str, Any]) -> str:
         if peer:
             cells[2:4] = _spread(peer), f"**{step_time(peer) / step_time(ours):.1f}x**"
             cells[5:7] = _memory(peer), peer.get("versions") or f"{peer['dtype']}, {peer['micro_batch']} at a time"
-            if "steps_taken" in ours:
-                cells[0] += f" (steps: {ours['steps_taken']} and {peer['steps_taken']})"
+            if "curves" in ours:
+                taken = (", ".join(str(len(rewards)) for _, rewards in side["curves"]) for side in (ours, peer))
+                cells[0] += " ({} steps; the peer {})".format(*taken)
         if "limit" in ours:
             cells[7] = f"{ours['limit'] / step_time(ours):.0%}, {ours['update_limit'] / step_time(ours, 'updates'):.0%}"
         lines.append(f"| {' | '.join(cells)} |")
@@ -85,6 +88,22 @@ def chart(results: dict[str, Any]) -> None:
     axes.set_xlabel("GRPO steps a second, as a multiple of the peer's")
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     figure.savefig(DOCS / "images" / "speed.png", dpi=110)
+    plt.close(figure)
+
+
+def learning_curves(run: dict[str, Any]) -> None:
+    from matplotlib import pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+    for side, label, colour in (("rlkit", "rlkit", "C0"), ("peer", "TRL", "C1")):
+        for seed, (seconds, rewards) in enumerate(run[side]["curves"]):
+            axes.plot(
+                seconds, rewards, ".-", color=colour, linewidth=1, label=None if seed else f"{label}, three seeds"
+            )
+    axes.set(xlabel="seconds of training on two-digit sums", ylabel="share of samples that are right", xlim=0, ylim=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(DOCS / "images" / "learning.png", dpi=110)
     plt.close(figure)
 
 

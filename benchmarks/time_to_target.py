@@ -14,8 +14,22 @@ from workloads import SMALL
 TARGET, MOST_STEPS, LEARNING_RATE, TOKENS = 0.6, 60, 2e-5, 20
 
 
-def reached(rewards: list[float]) -> bool:
-    return len(rewards) >= 3 and statistics.fmean(rewards[-3:]) >= TARGET
+class Curve:
+    """Each step's reward, and the seconds until its end."""
+
+    def __init__(self) -> None:
+        self.rewards: list[float] = []
+        self.seconds: list[float] = []
+
+    def start(self) -> None:
+        self.started = time.perf_counter()
+
+    def end_step(self) -> None:
+        self.seconds.append(time.perf_counter() - self.started)
+
+    @property
+    def reached(self) -> bool:
+        return len(self.rewards) >= 3 and statistics.fmean(self.rewards[-3:]) >= TARGET
 
 
 def with_rlkit(case: Any) -> dict[str, Any]:
@@ -28,31 +42,31 @@ def with_trl(case: Any) -> dict[str, Any]:
 
 def _seeds(train: Any, case: Any) -> dict[str, Any]:
     """Loading the model is not timed."""
-    runs = []
-    for seed in range(3):
+    curves = [Curve() for _ in range(3)]
+    for seed, curve in enumerate(curves):
         gc.collect()  # The model of the run before.
-        runs.append(train(seed, case))
-    if not all(reached(rewards) for _, rewards in runs):
-        raise RuntimeError(f"A run did not reach the target: {runs}")
-    return {"steps": [seconds for seconds, _ in runs], "steps_taken": [len(rewards) for _, rewards in runs]}
+        train(seed, case, curve)
+        if not curve.reached:
+            raise RuntimeError(f"Seed {seed} did not reach the target: {curve.rewards}")
+    return {"steps": [x.seconds[-1] for x in curves], "curves": [[x.seconds, x.rewards] for x in curves]}
 
 
-def _rlkit(seed: int, case: Any) -> tuple[float, list[float]]:
+def _rlkit(seed: int, case: Any, curve: Curve) -> None:
     import rlkit
 
     policy = rlkit.Policy.from_pretrained(SMALL, device="cpu", dtype=case.dtype)
     tasks = rlkit.envs.BUILT_IN["arithmetic"](seed=seed)
     collector = rlkit.Collector(tasks, rlkit.LocalEngine(policy), max_completion_length=TOKENS, seed=seed)
-    advantage, learner, rewards = rlkit.GroupAdvantage(), rlkit.Learner(rlkit.GRPOLoss(policy), LEARNING_RATE), []
-    started = time.perf_counter()
-    while not reached(rewards) and len(rewards) < MOST_STEPS:
+    advantage, learner = rlkit.GroupAdvantage(), rlkit.Learner(rlkit.GRPOLoss(policy), LEARNING_RATE)
+    curve.start()
+    while not curve.reached and len(curve.rewards) < MOST_STEPS:
         batch = next(collector)
         learner.step(advantage(batch))
-        rewards.append(float(batch["reward"].mean()))
-    return time.perf_counter() - started, rewards
+        curve.rewards.append(float(batch["reward"].mean()))
+        curve.end_step()
 
 
-def _trl(seed: int, case: Any) -> tuple[float, list[float]]:
+def _trl(seed: int, case: Any, curve: Curve) -> None:
     import datasets
     import transformers
     import trl
@@ -60,19 +74,20 @@ def _trl(seed: int, case: Any) -> tuple[float, list[float]]:
     from rlkit.collectors.chat import as_messages
     from rlkit.envs.builtin.arithmetic import arithmetic, right_number
 
-    source, rewards = arithmetic(seed=seed), []
+    source = arithmetic(seed=seed)
     tasks = itertools.islice(iter(source.draw, None), 8 * MOST_STEPS)
     rows = [{"prompt": as_messages(task.prompt, task.system_prompt), **task.row} for task in tasks]
 
     def reward(completions: Any, completion_ids: Any, answer: Any, **_: Any) -> list[float]:
         end = trainer.processing_class.eos_token_id
         scores = right_number(completions, answer, ["stop" if ids[-1] == end else "length" for ids in completion_ids])
-        rewards.append(statistics.fmean(scores))
+        curve.rewards.append(statistics.fmean(scores))
         return scores
 
     class Stop(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            control.should_training_stop |= reached(rewards)
+            curve.end_step()
+            control.should_training_stop |= curve.reached
 
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
@@ -94,6 +109,5 @@ def _trl(seed: int, case: Any) -> tuple[float, list[float]]:
             seed=seed,
         )
         trainer = trl.GRPOTrainer(SMALL, reward, config, datasets.Dataset.from_list(rows), callbacks=[Stop()])
-        started = time.perf_counter()
+        curve.start()
         trainer.train()
-        return time.perf_counter() - started, rewards
