@@ -10,22 +10,23 @@ recipes = {
     if (folder / "config.yaml").exists()
 }
 
+# .ci/lowest installs and tests the lower bounds, which it finds here as "name>=version".
 EXTRAS = {
-    "data": ["datasets>=4", "pyarrow>=21"],
+    "data": ["datasets>=4.7", "pyarrow>=21"],
     "gymnasium": ["gymnasium>=1"],
     "judge": ["openai>=2"],
     "lora": ["peft>=0.19"],
     "mcp": ["mcp>=2,<3"],
-    "mlflow": ["mlflow>=3"],
+    "mlflow": ["mlflow>=3.10"],
     "ray": ["ray>=2.61,<2.62"],  # collectors/ray_cluster.py relies on two of its private names
-    "reasoning-gym": ["reasoning-gym"],
+    "reasoning-gym": ["reasoning-gym>=0.1.25"],
     "report": ["plotly>=6"],
     "server": ["aiohttp>=3.10"],
-    "tensorboard": ["tensorboard"],
-    "textarena": ["textarena"],
-    "trackio": ["trackio"],
+    "tensorboard": ["tensorboard>=2.20"],
+    "textarena": ["textarena>=0.7.4"],
+    "trackio": ["trackio>=0.39"],
     "vllm": ["vllm>=0.32,<0.37", "aiohttp>=3.10"],
-    "wandb": ["wandb"],
+    "wandb": ["wandb>=0.25"],
 }
 TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "ray", "reasoning-gym", "report", "server", "textarena")
 EXTRAS["benchmarks"] = ["trl>=1.21,<1.22", "matplotlib", *EXTRAS["lora"], *EXTRAS["data"]]
@@ -55,20 +56,20 @@ setup(
     install_requires=[
         "cloudpickle>=3",
         "docstring-parser>=0.17",
-        "filelock>=3.15",
-        "jinja2>=3.1",
+        "filelock>=3.15.1",
+        "jinja2>=3.1.2",
         "jsonargparse>=5",
         "lazy-loader>=0.4",
         "math-verify>=0.9,<0.10",  # the grader replaces one of its functions
         "numpy>=2",
         "psutil>=6",
-        "pydantic>=2.8",
-        "pyyaml>=6",
+        "pydantic>=2.12",
+        "pyyaml>=6.0.2",
         "safetensors>=0.8",
         "tensordict>=0.15.7",
         "torch>=2.11",
         "torchrl>=0.15",
-        "tqdm>=4.66",
+        "tqdm>=4.66.3",
         "transformers>=5.17,<6",
         "xxhash>=3.5",
     ],

@@ -71,10 +71,11 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/install
         with:
-          packages: --resolution lowest-direct -e .[data,gymnasium,judge,lora,mcp,ray,report,server]
+          packages: pip
           sandbox: true
-      - run: uv pip install pytest hypothesis jupytext
-      - run: pytest
+      - run: .ci/lowest "$RUNNER_TEMP/lowest"
+        env:
+          UV_TORCH_BACKEND: cpu
 
   wheel:
     runs-on: ubuntu-latest
