@@ -41,7 +41,10 @@ class Slots(Generic[Owner]):
 
     def resize(self, count: int, width: int) -> None:
         if (count, width) != self.capacity:
-            old, used = self.data, len(self.owners)
+            used = len(self.owners)
+            if not used:  # Freed first, the old memory can be part of the new.
+                self.data = self.data[:, :, :0, :, :0].clone()
+            old = self.data
             self.data = old.new_empty(*old.shape[:2], count, old.shape[3], width, old.shape[5])
             kept, self._clean = min(self._clean, width) if used else 0, 0
             self.clean(kept)

@@ -36,18 +36,21 @@ def _d_weight(grad: Tensor, x: Tensor) -> Tensor:
 
 
 class RMSNorm(torch.autograd.Function):
-    """The stock form keeps twice the memory and makes twice the passes."""
+    """The stock form keeps three times the memory and makes twice the passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
         out, scale = _normalise(x, weight, epsilon, dtype)
-        ctx.save_for_backward(x, weight, scale)
+        # The next layer keeps the output anyway. Unless it was rounded or scaled to nothing, it holds the input too.
+        ctx.from_output = x.is_cpu and x.dtype == dtype == torch.float32 and bool(weight.abs().min() > 1e-12)
+        ctx.save_for_backward(out if ctx.from_output else x, weight, scale)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        return *_d_normalise(grad, x, weight, scale, ctx.needs_input_grad[1]), None, None
+        kept, weight, scale = ctx.saved_tensors
+        factor = weight.reciprocal() if ctx.from_output else scale
+        return *_d_normalise(grad, kept, factor, weight, scale, ctx.needs_input_grad[1]), None, None
 
 
 @kernels.fused_on_gpu
@@ -58,8 +61,11 @@ def _normalise(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) ->
 
 
 @kernels.fused_on_gpu
-def _d_normalise(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> tuple[Tensor, Tensor | None]:
-    unit = x * scale
+def _d_normalise(
+    grad: Tensor, x: Tensor, factor: Tensor, weight: Tensor, scale: Tensor, trained: bool
+) -> tuple[Tensor, Tensor | None]:
+    """``x * factor`` is the normalised input."""
+    unit = x * factor
     product = grad * unit
     d_weight = product.flatten(0, -2).sum(0) if trained else None
     along = product.mul_(weight).mean(-1, keepdim=True)

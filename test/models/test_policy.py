@@ -74,6 +74,13 @@ def test_any_set_of_sequences_scores_as_the_rows_do_alone(policy, sequences, rng
         torch.testing.assert_close(policy(batch).log_prob, plain_scores(policy.model, batch)[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("value", [0.0, 1e-38, 1e-9])
+def test_a_norms_weight_may_vanish(value):
+    policy = tiny_policy()
+    policy.model.model.layers[1].input_layernorm.weight.data[::2] = value
+    assert_equals_transformers(policy, ragged_batch())
+
+
 def test_a_shared_token_is_computed_once():
     policy, batch, seen = tiny_policy(), ragged_batch(), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
