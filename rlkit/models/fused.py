@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkit.models import operations
 from rlkit.models.stock import is_like, is_rms_norm, is_swiglu, with_fast_rotary
@@ -19,7 +20,12 @@ def fuse(module: Any, dtype: torch.dtype, accumulating: bool) -> None:
         module.forward = lambda x: operations.linear(x, weights["weight"], weights["bias"])
     elif is_rms_norm(module):
         epsilon = module.variance_epsilon
-        module.forward = lambda x: operations.RMSNorm.apply(x, weights["weight"], epsilon, dtype)
+        module.forward = lambda x: operations.RMSNorm.apply(
+            x, weights["weight"], epsilon, dtype, "_feeds_a_block" in vars(module)
+        )
+    elif isinstance(module, GradientCheckpointingLayer):
+        for child in module.children():  # Not the norms within them, whose outputs some models clip in place.
+            vars(child)["_feeds_a_block"] = True
     elif is_swiglu(module):
         gate, up, down = (children[name] for name in ("gate_proj", "up_proj", "down_proj"))
         if type(down) is nn.Linear and down.bias is None and not (down._forward_hooks or down._forward_pre_hooks):

@@ -39,10 +39,11 @@ class RMSNorm(torch.autograd.Function):
     """The stock form keeps three times the memory and makes twice the passes."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype, feeds_a_block: bool) -> Tensor:
         out, scale = _normalise(x, weight, epsilon, dtype)
-        # The next layer keeps the output anyway. Unless it was rounded or scaled to nothing, it holds the input too.
-        ctx.from_output = x.is_cpu and x.dtype == dtype == torch.float32 and bool(weight.abs().min() > 1e-12)
+        # A block keeps its input anyway. Unless that was rounded or scaled to nothing, it holds this one's too.
+        exact = x.is_cpu and x.dtype == dtype == torch.float32
+        ctx.from_output = feeds_a_block and exact and bool(weight.abs().min() > 1e-12)
         ctx.save_for_backward(out if ctx.from_output else x, weight, scale)
         return out
 
@@ -50,7 +51,7 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kept, weight, scale = ctx.saved_tensors
         factor = weight.reciprocal() if ctx.from_output else scale
-        return *_d_normalise(grad, kept, factor, weight, scale, ctx.needs_input_grad[1]), None, None
+        return *_d_normalise(grad, kept, factor, weight, scale, ctx.needs_input_grad[1]), None, None, None
 
 
 @kernels.fused_on_gpu

@@ -13,6 +13,10 @@ def clips_in_place():
     return tiny_model("olmo", clip_qkv=0.5)
 
 
+def clips_a_norms_output_in_place():
+    return tiny_model("olmoe", clip_qkv=0.5, num_experts=4, num_experts_per_tok=2)
+
+
 def scales_queries_past_the_probes_length():
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 16}
     return tiny_model("ministral3", head_dim=8, rope_parameters=rope | {"llama_4_scaling_beta": 1.0})
@@ -28,7 +32,9 @@ def wraps_a_text_model():
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
-@pytest.mark.parametrize("make", [clips_in_place, scales_queries_past_the_probes_length, wraps_a_text_model])
+@pytest.mark.parametrize(
+    "make", [clips_in_place, clips_a_norms_output_in_place, scales_queries_past_the_probes_length, wraps_a_text_model]
+)
 def test_the_fast_path_scores_and_samples_as_plain_transformers(make):
     model, batch = make(), ragged_batch()
     policy = Policy(model)
