@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -18,6 +19,10 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 _ONEDNN_TYPES = {torch.float32} if _ONEDNN else set()
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
+# oneDNN and torch's wrapper of it each keep a kernel for the last 1,024 shapes. Each pass brings new shapes, whose
+# kernels then hold half a gigabyte of the heap. Both read their limit at the first product.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "256")
 
 
 def cpu_has_fast_bfloat16() -> bool:
