@@ -53,7 +53,7 @@ def compare(
         against: Compare with rlkit at this commit in the place of the peer, and write nothing.
         results: The JSON file that the figures are merged into. The docs are rewritten only for the default.
     """
-    own = [name for name in WORKLOADS if name.startswith("gpu") == (device == "cuda") and name != "tiny"]
+    own = [name for name in WORKLOADS if name.startswith("gpu") == (device == "cuda") and "tiny" not in name]
     dtype = dtype or ("bfloat16" if device == "cuda" else "float32")
     environment = os.environ | (_AVX2 if avx2 else {})
     for name in workloads.split(",") if workloads else own:

@@ -139,6 +139,9 @@ WORKLOADS = {
     "tiny": Workload(
         "a check of the benchmark", model="tiny", prompts=2, generations=2, tokens=6, shortest=2, micro_batches=(2,)
     ),
+    "tiny-update": Workload(
+        "a check of the GPU's updates", "update", "tiny", 2, 2, tokens=4, prompt_tokens=60, lora=2, micro_batches=(2,)
+    ),
 }
 
 

@@ -56,9 +56,10 @@ def test_a_step_has_the_gradient_of_trls_on_the_same_completions(problems, tmp_p
     assert relative_error(gradient(policy, loss), gradients[0]) < 1e-4
 
 
-def test_both_sides_sample_as_many_tokens(problems, tmp_path):
+@pytest.mark.parametrize("name", ["tiny", "tiny-update"])
+def test_both_sides_work_on_as_many_tokens(name, problems, tmp_path):
     results = tmp_path / "results.json"
-    flags = ["--workloads=tiny", "--steps=2", "--peer_steps=2", f"--data={problems}", f"--results={results}"]
+    flags = [f"--workloads={name}", "--steps=2", "--peer_steps=2", f"--data={problems}", f"--results={results}"]
     subprocess.run([sys.executable, BENCHMARKS / "compare.py", *flags], check=True)
     (rows,) = json.loads(results.read_text()).values()
-    assert rows["tiny"]["rlkit"]["sampled"] == rows["tiny"]["peer"]["sampled"] == 2 * (6 + 2)
+    assert rows[name]["rlkit"]["sampled"] == rows[name]["peer"]["sampled"] == 16
