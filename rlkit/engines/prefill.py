@@ -32,8 +32,9 @@ def prefill(snapshot: Snapshot, shape: CacheShape, cache: PrefixCache, prompts: 
     if len(tree.tokens):
         attention = TreeAttention(tree, device, snapshot.dtype)
         known = [piece for run in tree.runs for piece in _cached(matches[run.row][0], run.shared, run.known)]
-        places = np.concatenate([np.setdiff1d(np.arange(len(tree.positions)), tree.queries), tree.queries])
-        order = torch.from_numpy(places.argsort()).to(device)
+        if known:
+            places = np.concatenate([np.setdiff1d(np.arange(len(tree.positions)), tree.queries), tree.queries])
+            order = torch.from_numpy(places.argsort()).to(device)
 
         def keep_and_attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
             nodes = new[layer.number].copy_(torch.cat([k, v]))

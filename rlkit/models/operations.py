@@ -85,8 +85,9 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        d_gate, d_up, gated = _d_gated(grad if weight is None else kernels.linear(grad, weight.T), gate, up)
-        return d_gate, d_up, _d_weight(grad, gated) if ctx.needs_input_grad[2] else None
+        d_gated = grad if weight is None else kernels.linear(grad, weight.T)
+        d_gate, d_up, gated = _d_gated(d_gated, gate, up, ctx.needs_input_grad[2])
+        return d_gate, d_up, None if gated is None else _d_weight(grad, gated)
 
 
 @kernels.fused_on_gpu
@@ -95,10 +96,10 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @kernels.fused_on_gpu
-def _d_gated(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The two gradients, and ``_gated`` again."""
+def _d_gated(grad: Tensor, gate: Tensor, up: Tensor, trained: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The two gradients and, if the next layer's weight is ``trained``, ``_gated`` again."""
     active = F.silu(gate)
-    return torch.ops.aten.silu_backward(grad, gate).mul_(up), active * grad, active.mul_(up)
+    return torch.ops.aten.silu_backward(grad, gate).mul_(up), active * grad, active.mul_(up) if trained else None
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
