@@ -92,6 +92,7 @@ def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int 
         "group": task.id,
         "episode": task.id * episode.rollout.num_generations + episode.sample,
         "temperature": episode.rollout.sampling.temperature,
+        "sampling": episode.rollout.sampling.cuts,
         "reward": total,
         "rewards": rewards,
         "metrics": metrics,

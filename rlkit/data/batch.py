@@ -23,7 +23,7 @@ TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "policy_version": np.int64}
 """The token fields that are not float32."""
 _ID_KEYS = ("group", "episode", "part")
 _FLOAT_KEYS = ("temperature", "reward")
-_FLOAT_GROUPS = ("rewards", "metrics")
+_FLOAT_GROUPS = ("rewards", "metrics", "sampling")
 RESERVED = frozenset(
     {"tokens", "length", "stop_reason", "completion", "prompt", "turns", "task", "masked", "loss_weight", "priority"}
     | {*_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
@@ -44,7 +44,7 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
 
     Each row needs ``{"tokens": {"id": [...], "sampled": [...]}}``; other token fields are floats. ``episode``
     defaults to the row's number, ``group`` and ``part`` to 0, ``temperature`` to 1, and ``reward`` to NaN.
-    ``rewards`` and ``metrics`` are dicts of floats. Any other key becomes a column of Python values.
+    ``rewards``, ``metrics`` and ``sampling`` are dicts of floats. Any other key becomes a column of Python values.
     """
     if not rows:
         raise InputError("A batch needs at least one row.")

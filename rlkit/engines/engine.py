@@ -45,6 +45,11 @@ class Sampling:
         if "" in self.stop:
             raise InputError("A stop string cannot be empty.")
 
+    @property
+    def cuts(self) -> dict[str, float]:
+        """``top_p`` and ``top_k``, where they cut the distribution: a row's ``sampling`` key."""
+        return ({"top_p": self.top_p} if self.top_p < 1 else {}) | ({"top_k": self.top_k} if self.top_k else {})
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
