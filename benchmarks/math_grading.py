@@ -8,8 +8,8 @@ The file is in github.com/openai/grade-school-math (Cobbe et al., 2021; MIT lice
 import argparse
 import time
 
-from rlkit.envs.sources import read_rows
 from rlkit.rewards import math_answer
+from rlkit.tasks.sources import read_rows
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from . import envs as envs
 from . import models as models
 from . import objectives as objectives
 from . import rewards as rewards
+from . import tasks as tasks
 from . import training as training
 from . import transforms as transforms
 from .collectors import AsyncCollector as AsyncCollector
@@ -20,8 +21,6 @@ from .engines import SGLangServerEngine as SGLangServerEngine
 from .engines import VLLMEngine as VLLMEngine
 from .engines import VLLMServerEngine as VLLMServerEngine
 from .envs import Step as Step
-from .envs import Task as Task
-from .envs import Tasks as Tasks
 from .envs import ToolEnv as ToolEnv
 from .errors import InputError as InputError
 from .errors import RunError as RunError
@@ -36,6 +35,8 @@ from .objectives import DPOLoss as DPOLoss
 from .objectives import GRPOLoss as GRPOLoss
 from .objectives import PPOLoss as PPOLoss
 from .objectives import SFTLoss as SFTLoss
+from .tasks import Task as Task
+from .tasks import Tasks as Tasks
 from .training import Evaluator as Evaluator
 from .training import Learner as Learner
 from .training import Run as Run

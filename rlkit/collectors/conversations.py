@@ -10,9 +10,9 @@ from typing import Any
 
 from rlkit.collectors.chat import Tools, as_messages
 from rlkit.envs import Message, Prompt, Task, Tasks
-from rlkit.envs.messages import prompt_fault
-from rlkit.envs.sources import Source
 from rlkit.errors import InputError
+from rlkit.tasks.messages import prompt_fault
+from rlkit.tasks.sources import Source
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Tasks and episodes, in messages."""
+"""Envs, tools, built-in tasks and adapters."""
 
 from collections.abc import Callable
 
@@ -13,16 +13,18 @@ from rlkit.envs.builtin.instructions import instructions
 from rlkit.envs.builtin.published import code, gsm8k, math
 from rlkit.envs.builtin.unit_tests import unit_test_reward
 from rlkit.envs.check import check_env
-from rlkit.envs.env import Env, Message, Prompt, Step, Task, TaskSource
-from rlkit.envs.mixture import Mixture
-from rlkit.envs.sources import read_rows
-from rlkit.envs.tasks import Tasks
+from rlkit.envs.env import Env, Step
 from rlkit.envs.tools import TOOLS
 from rlkit.envs.tools.mcp_tools import MCPTools
 from rlkit.envs.tools.python import python_tool
 from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.envs.tools.tool import Tool, ToolError
 from rlkit.envs.tools.tool_env import ToolEnv
+from rlkit.tasks.messages import Message, Prompt
+from rlkit.tasks.mixture import Mixture
+from rlkit.tasks.sources import read_rows
+from rlkit.tasks.task import Task, TaskSource
+from rlkit.tasks.tasks import Tasks
 
 BUILT_IN: dict[str, Callable[..., Tasks]] = {
     "arithmetic": arithmetic,

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 from rlkit import background
-from rlkit.envs.env import Env, Message, Step, Task, TaskSource
-from rlkit.envs.messages import prompt_fault
+from rlkit.envs.env import Env, Step
 from rlkit.errors import InputError, missing_await
+from rlkit.tasks.messages import Message, prompt_fault
+from rlkit.tasks.task import Task, TaskSource
 
 _ROLES = ("system", "user", "assistant", "tool")
 

@@ -79,7 +79,7 @@ class TaskConfig(PromptConfig, DataConfig):
         if self.held_out_data:
             return train, read(self.held_out_data, split=self.eval_split)
         if self.evaluates and not self.data:  # The env deals its problems by seeds: hold some out.
-            return train, read([{}] * (self.eval_prompts or rlkit.envs.splits.TEST_SIZE), seed=_HELD_OUT_SEED)
+            return train, read([{}] * (self.eval_prompts or rlkit.tasks.TEST_SIZE), seed=_HELD_OUT_SEED)
         return train, None
 
     def _ready_made(self, make: Any) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from rlkit.envs.adapters.seeds import seed_of, seeded_tasks
-from rlkit.envs.env import Message, Step, Task
-from rlkit.envs.tasks import Tasks
+from rlkit.envs.env import Step
 from rlkit.errors import InputError, import_extra
 from rlkit.rewards.text import reply
+from rlkit.tasks.messages import Message
+from rlkit.tasks.task import Task
+from rlkit.tasks.tasks import Tasks
 
 
 class GymEnv:

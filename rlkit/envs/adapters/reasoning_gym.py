@@ -9,11 +9,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError, import_extra
 from rlkit.rewards.text import replies
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.tasks import Tasks
 
 _INDICES = 2**30
 # SymPy's parsers end in eval too. An eval of the dataset's own entry is harmless.

@@ -6,10 +6,11 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from rlkit.envs.env import Env, Task
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
+from rlkit.envs.env import Env
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.task import Task
+from rlkit.tasks.tasks import Tasks
 
 
 def seeded_tasks(env: Callable[[], Env], split: str, seed: int, size: int) -> Tasks:

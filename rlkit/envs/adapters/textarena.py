@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlkit.envs.adapters.seeds import seed_of, seeded_tasks
-from rlkit.envs.env import Message, Step, Task
-from rlkit.envs.tasks import Tasks
+from rlkit.envs.env import Step
 from rlkit.errors import InputError, RunError, import_extra
 from rlkit.rewards.text import reply
+from rlkit.tasks.messages import Message
+from rlkit.tasks.task import Task
+from rlkit.tasks.tasks import Tasks
 
 _GLOBAL_RANDOM = threading.Lock()
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
 from rlkit.rewards.text import replies
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.tasks import Tasks
 
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlkit.envs.builtin.arithmetic import right_number
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools import TOOLS
 from rlkit.envs.tools.tool_env import ToolEnv
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.tasks import Tasks
 
 _QUESTIONS = ("What is {} * {}?", "What is {} times {}?", "Multiply {} by {}.", "Find the product of {} and {}.")
 

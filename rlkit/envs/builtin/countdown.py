@@ -7,13 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools.calculator import evaluate
 from rlkit.envs.tools.tool import ToolError
 from rlkit.errors import InputError
 from rlkit.rewards.text import replies
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.tasks import Tasks
 
 _PROMPT = (
     "Use each of the numbers {numbers} exactly once, with + - * / and parentheses, to make {target}. "

@@ -7,12 +7,14 @@ import random
 from typing import Any
 
 from rlkit.envs.builtin.arithmetic import last_number
-from rlkit.envs.env import Message, Step, Task
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
+from rlkit.envs.env import Step
 from rlkit.errors import InputError
 from rlkit.rewards.text import reply
+from rlkit.tasks.messages import Message
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.task import Task
+from rlkit.tasks.tasks import Tasks
 
 
 class GuessNumber:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlkit.envs.rows import Row
-from rlkit.envs.splits import as_tasks, generate
-from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError
 from rlkit.rewards.text import replies
+from rlkit.tasks.rows import Row
+from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.tasks import Tasks
 
 _TOPICS = (
     *("rivers", "trains", "bread", "music", "winter", "gardens", "bridges", "bees", "libraries", "chess"),

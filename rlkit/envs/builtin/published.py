@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlkit.envs.builtin.unit_tests import unit_test_reward
-from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
-from rlkit.envs.sources import Source, read_rows
-from rlkit.envs.splits import as_tasks, held_out, is_train
-from rlkit.envs.tasks import Tasks
 from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.errors import InputError
 from rlkit.rewards import math_answer
+from rlkit.tasks.rows import PROMPT_COLUMNS, Row, Rows
+from rlkit.tasks.sources import Source, read_rows
+from rlkit.tasks.splits import as_tasks, held_out, is_train
+from rlkit.tasks.tasks import Tasks
 
 _BOXED = "Reason step by step, and put the final answer in \\boxed{}."
 _QUESTION = (*PROMPT_COLUMNS, "text")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 
 from rlkit.envs.builtin.arithmetic import arithmetic
-from rlkit.envs.rows import Row
+from rlkit.tasks.rows import Row
 
 _NO_ANSWER = ("I do not know.", "That is a sum of two numbers.", "Please use a calculator.")
 

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlkit import background
-from rlkit.envs.env import Message, Prompt, Step, Task
+from rlkit.envs.env import Step
 from rlkit.envs.tools.tool import Tool, ToolError
 from rlkit.errors import InputError, RunError
+from rlkit.tasks.messages import Message, Prompt
+from rlkit.tasks.task import Task
 
 MALFORMED = "tool_call_error"
 """The key of an assistant message that says why its tool call could not be read."""

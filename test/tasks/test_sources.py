@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from rlkit.envs.rows import MAX_ROW_CHARACTERS
-from rlkit.envs.sources import read_rows
 from rlkit.errors import InputError, RunError
+from rlkit.tasks.rows import MAX_ROW_CHARACTERS
+from rlkit.tasks.sources import read_rows
 
 ROWS = [
     {"prompt": "What is 2, plus 2?", "answer": "007"},
@@ -167,7 +167,7 @@ def test_a_hub_id_carries_its_config_and_split(tmp_path, monkeypatch):
 
 
 def test_an_iterator_too_long_to_keep_says_how_to_repeat_it(monkeypatch):
-    monkeypatch.setattr("rlkit.envs.rows.MAX_REPLAYED_ROWS", 2)
+    monkeypatch.setattr("rlkit.tasks.rows.MAX_REPLAYED_ROWS", 2)
     stream = read_rows(iter("abc"))
     assert [stream[i]["prompt"] for i in range(3)] == ["a", "b", "c"]
     with pytest.raises(RunError, match="generator function"):

@@ -7,9 +7,9 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from rlkit.envs.rows import Row
-from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError
+from rlkit.tasks.rows import Row
+from rlkit.tasks.tasks import Tasks
 
 TEST_SIZE = 200
 _HELD_OUT_ONE_IN = 10

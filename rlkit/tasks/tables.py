@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rlkit.envs.rows import MAX_ROW_CHARACTERS, PROMPT_COLUMNS, TOO_LONG, Row, Rows
 from rlkit.errors import InputError
+from rlkit.tasks.rows import MAX_ROW_CHARACTERS, PROMPT_COLUMNS, TOO_LONG, Row, Rows
 
 logger = logging.getLogger(__name__)
 

@@ -5,6 +5,11 @@ from __future__ import annotations
 import re
 from typing import Any
 
+Message = dict[str, Any]
+"""A chat message as ``transformers`` takes it: ``role``, ``content``, and perhaps ``tool_calls``."""
+
+Prompt = str | list[Message]
+
 _ROLE = re.compile("[a-z0-9_-]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -4,8 +4,8 @@ import json
 import cloudpickle
 import pytest
 
-from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError
+from rlkit.tasks.tasks import Tasks
 
 ROWS = [{"prompt": f"q{i}", "answer": i} for i in range(20)]
 

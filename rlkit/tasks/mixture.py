@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.envs.env import Task, TaskSource
-from rlkit.envs.tasks import draw_seed
 from rlkit.errors import InputError
+from rlkit.tasks.task import Task, TaskSource
+from rlkit.tasks.tasks import draw_seed
 
 
 class Mixture:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlkit.envs.formats import READERS, read_file
-from rlkit.envs.rows import Rows, StreamedRows
 from rlkit.errors import InputError, import_extra
+from rlkit.tasks.formats import READERS, read_file
+from rlkit.tasks.rows import Rows, StreamedRows
 
 Source = str | os.PathLike[str] | Iterable[Any] | Callable[[], Iterable[Any]]
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from rlkit.envs.mixture import Mixture
-from rlkit.envs.tasks import Tasks
 from rlkit.errors import InputError
+from rlkit.tasks.mixture import Mixture
+from rlkit.tasks.tasks import Tasks
 
 
 def mixture(weights=None, seed=0):

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from rlkit.envs.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Rows, checked_row
-from rlkit.envs.tables import read_table
 from rlkit.errors import InputError, import_extra
+from rlkit.tasks.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Rows, checked_row
+from rlkit.tasks.tables import read_table
 
 
 def read_file(path: Path) -> Rows:

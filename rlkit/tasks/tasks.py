@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.envs.env import Env, Task
-from rlkit.envs.messages import prompt_fault
-from rlkit.envs.rows import PROMPT_COLUMNS, Row, Rows
-from rlkit.envs.sources import Source, read_rows
 from rlkit.errors import InputError, expect
 from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
 from rlkit.rewards.rubric import Rubric
+from rlkit.tasks.messages import prompt_fault
+from rlkit.tasks.rows import PROMPT_COLUMNS, Row, Rows
+from rlkit.tasks.sources import Source, read_rows
+from rlkit.tasks.task import Task
 
 
 class Tasks:
@@ -23,7 +23,7 @@ class Tasks:
     Args:
         source: Whatever ``read_rows`` reads.
         rewards: Reward functions, or a ``Rubric`` with their weights. None is called here.
-        env: Makes the env of each episode.
+        env: Makes the ``Env`` of each episode.
         system_prompt: Put before a prompt that has no system message.
         prompt_column: By default the first of ``prompt``, ``question`` and ``problem``, in any letter case.
         prompt_optional: Whether rows may lack a prompt. With an env they always may.
@@ -38,7 +38,7 @@ class Tasks:
         source: Source,
         rewards: Sequence[RewardFunction] | RewardFunction | Rubric = (),
         *,
-        env: Callable[[], Env] | None = None,
+        env: Callable[[], Any] | None = None,
         system_prompt: str | None = None,
         prompt_column: str | None = None,
         prompt_optional: bool = False,

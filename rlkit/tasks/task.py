@@ -1,0 +1,55 @@
+"""What a collector asks of a task and of its source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from rlkit.rewards.rubric import Rubric
+from rlkit.tasks.messages import Prompt
+
+
+@dataclass(frozen=True)
+class Task:
+    """One draw from a task source. All the episodes of a group play the same task.
+
+    Attributes:
+        id: The number of the draw, unique in a run. It becomes the batch's ``group``.
+        prompt: The row's prompt, or ``None`` where the env writes its own.
+        row: The row's other columns. Rewards get them by keyword, and the batch keeps them.
+        seed: For an env's own randomness: the same for the group, different for each draw.
+        env: Makes a fresh ``Env`` for each episode. ``None`` is a single turn on ``prompt``.
+        rubric: Scores the finished episodes. Its reward is added to the env's own.
+        system_prompt: Put before a prompt that has no system message.
+        name: The source's name in a mixture; metrics are also logged per name.
+        origin: Where the row came from, for error messages: ``train.jsonl, line 212``.
+    """
+
+    id: int
+    prompt: Prompt | None
+    row: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    env: Callable[[], Any] | None = None
+    rubric: Rubric | None = None
+    system_prompt: str | None = None
+    name: str | None = None
+    origin: str = "a task"
+
+    def copy(self) -> Task:
+        """For one episode: its siblings play the same task, and an env may edit the prompt or the row."""
+        return replace(self, prompt=deepcopy(self.prompt), row=deepcopy(self.row))
+
+
+class TaskSource(Protocol):
+    """An endless supply of tasks whose position can be saved."""
+
+    def draw(self) -> Task:
+        """The next task. Ids count up from 0."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, as plain JSON values."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved position."""
