@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.errors import InputError
-from rlkit.tasks.task import Task, TaskSource
+from rlkit.tasks.task import Task, TaskSource, report_rewards
 from rlkit.tasks.tasks import draw_seed
 
 
@@ -64,6 +64,13 @@ class Mixture:
         self.draws += 1
         return task
 
+    def observe(self, task: Task, rewards: Sequence[float]) -> None:
+        """Pass the rewards on to the task's source, with the task as that source gave it."""
+        if task.drawn_from is None or task.drawn_from[0] not in self.sources:
+            raise InputError(f"{task.origin} was not drawn from this mixture of {list(self.sources)}.")
+        name, original = task.drawn_from
+        report_rewards(self.sources[name], original, rewards)
+
     def state_dict(self) -> dict[str, Any]:
         return {"draws": self.draws, "sources": {name: source.state_dict() for name, source in self.sources.items()}}
 
@@ -79,4 +86,5 @@ class Mixture:
 
 
 def _named(task: Task, name: str, **changes: Any) -> Task:
+    changes |= {"key": None if task.key is None else f"{name}/{task.key}", "drawn_from": (name, task)}
     return dataclasses.replace(task, name=f"{name}/{task.name}" if task.name else name, **changes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -25,6 +25,9 @@ class Task:
         system_prompt: Put before a prompt that has no system message.
         name: The source's name in a mixture; metrics are also logged per name.
         origin: Where the row came from, for error messages: ``train.jsonl, line 212``.
+        key: Names the row in its source: the same in every epoch and after resuming. ``None`` if the source has none.
+        tools: JSON schemas that the prompt shows, unless the env has tools of its own.
+        drawn_from: Set by a ``Mixture``: the name of the source, and the task as that source gave it.
     """
 
     id: int
@@ -36,6 +39,9 @@ class Task:
     system_prompt: str | None = None
     name: str | None = None
     origin: str = "a task"
+    key: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    drawn_from: tuple[str, Task] | None = field(default=None, repr=False, compare=False)
 
     def copy(self) -> Task:
         """For one episode: its siblings play the same task, and an env may edit the prompt or the row."""
@@ -43,7 +49,11 @@ class Task:
 
 
 class TaskSource(Protocol):
-    """An endless supply of tasks whose position can be saved."""
+    """An endless supply of tasks whose position can be saved.
+
+    ``observe(task, rewards)`` is optional. It gets a task that ``draw`` gave, and the reward of each of its episodes,
+    NaN where one has none. Tasks may come back in any order, and several draws later.
+    """
 
     def draw(self) -> Task:
         """The next task. Ids count up from 0."""
@@ -53,3 +63,9 @@ class TaskSource(Protocol):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position."""
+
+
+def report_rewards(source: TaskSource, task: Task, rewards: Sequence[float]) -> None:
+    """Tell a source how a task went, if it has an ``observe`` method."""
+    if observe := getattr(source, "observe", None):
+        observe(task, list(rewards))
