@@ -52,6 +52,7 @@ def main(
         median: Of an env's delay, in seconds.
         sigma: Of the delay's logarithm.
     """
+    rlkit.tune_process()
     policy = rlkit.Policy.from_pretrained(model)
     learner, advantage = rlkit.Learner(rlkit.GRPOLoss(policy), 1e-7), rlkit.GroupAdvantage()
     rows = [{"prompt": f"What is {a} + {a + 17}?"} for a in range(10, 80)]

@@ -26,6 +26,8 @@ from rlkit.models.tree import PrefixTree
 
 
 def run(case: Any) -> dict[str, Any]:
+    if hasattr(rlkit, "tune_process"):  # compare.py --against also runs this file on commits that tune on import.
+        rlkit.tune_process()
     parts = {"sampling": _sampling, "evaluation": _evaluation, "outside": outside.run, "help": _help}
     parts |= {"grpo": _grpo, "update": _grpo, "to-target": time_to_target.with_rlkit}
     return _command_line(case) if case.work.command_line else parts.get(case.work.method, _command_line)(case)

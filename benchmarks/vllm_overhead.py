@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import vllm
 
-from rlkit import Policy, VLLMEngine
+from rlkit import Policy, VLLMEngine, tune_process
 from rlkit.engines import Request, Sampling
 
 
@@ -24,6 +24,7 @@ def main() -> None:
     for name, default in {"prompts": 8, "samples": 8, "tokens": 128, "prompt_tokens": 64, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
+    tune_process()
     policy, rng = Policy.from_pretrained(args.model, dtype=args.dtype), random.Random(0)
 
     def work(tokens: int) -> list[Request]:

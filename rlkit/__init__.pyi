@@ -35,6 +35,7 @@ from .objectives import DPOLoss as DPOLoss
 from .objectives import GRPOLoss as GRPOLoss
 from .objectives import PPOLoss as PPOLoss
 from .objectives import SFTLoss as SFTLoss
+from .process import tune_process as tune_process
 from .tasks import Task as Task
 from .tasks import Tasks as Tasks
 from .training import Evaluator as Evaluator

@@ -13,6 +13,7 @@ from rlkit.cli.parsing import parse_config
 from rlkit.cli.plugins import import_file
 from rlkit.cli.recipes import find_commands, summary
 from rlkit.errors import InputError, RunError
+from rlkit.process import tune_process
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def run_script(script: ModuleType, argv: Sequence[str] | None = None) -> None:
     """Call a script's ``main`` with its ``Config``, filled from the command line. Users' mistakes get no traceback."""
     logging.basicConfig(format="%(message)s")
+    tune_process()
     try:
         config = parse_config(script, sys.argv[1:] if argv is None else argv)
         if isinstance(config, BaseConfig):

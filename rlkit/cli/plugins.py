@@ -16,7 +16,12 @@ from rlkit.errors import InputError
 
 @functools.cache
 def import_file(path: Path) -> ModuleType:
-    """Run a file once, as a module whose name cannot collide with another's."""
+    """Run a file once, as a module whose name cannot collide with another's.
+
+    That is the file's own name if ``import`` finds it so, as a spawned child process then does too.
+    """
+    if _is_importable(path):
+        return importlib.import_module(path.stem)
     name = f"{path.stem.replace('.', '_')}_{zlib.crc32(bytes(path)):08x}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
@@ -24,6 +29,13 @@ def import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _is_importable(path: Path) -> bool:
+    if path.stem in sys.modules:
+        return getattr(sys.modules[path.stem], "__file__", None) == str(path)
+    spec = importlib.util.find_spec(path.stem) if "." not in path.stem else None
+    return spec is not None and spec.origin == str(path)
 
 
 def resolve(name: str, built_in: Mapping[str, Any], flag: str) -> Any:

@@ -21,7 +21,7 @@ from rlkit.engines import Engine, Generation, Request
 from rlkit.envs import Task
 from rlkit.errors import import_extra
 from rlkit.models import Policy
-from rlkit.models.machine import keep_freed_memory
+from rlkit.process import tune_process
 
 MakeEngine = Callable[[Policy], Engine]
 _SECONDS_PER_CALL = 0.1
@@ -64,7 +64,7 @@ class Worker:
         sys.path += [folder for folder in path if folder not in sys.path]
         sys.meta_path.append(_ByFile(files))
         torch.set_num_threads(max(1, int(cpus)))
-        keep_freed_memory()
+        tune_process()
         ray = import_extra("ray", "ray")
         self._get, self._get_once = ray.get, functools.lru_cache(128)(ray.get)
         device = "cuda:0" if ray.get_gpu_ids() else "cpu"

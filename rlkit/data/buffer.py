@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-import torchrl.data
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -17,6 +16,10 @@ from rlkit.data.batch import Leaves, check_joinable, require, validate
 from rlkit.data.packing import pack, unpack
 from rlkit.data.storage import load_state, save_state
 from rlkit.errors import InputError
+from rlkit.process import keeping_start_method
+
+with keeping_start_method():
+    import torchrl.data
 
 BUFFER_VERSION = 1
 _VERSIONS = ("tokens", "policy_version")

@@ -7,10 +7,10 @@ import functools
 import os
 import platform
 
-import psutil
 import torch
 
 from rlkit.errors import InputError
+from rlkit.memory import memory_limit
 from rlkit.models.kernels import cpu_has_fast_bfloat16
 
 
@@ -42,7 +42,7 @@ def total_memory(device: torch.device) -> int:
     """Bytes. Budgets come from the total and not from what is free, so that a run can be repeated exactly."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    return memory_limit()
 
 
 @functools.cache

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.objectives import LossModule
 
 from rlkit.data import masked_rows, require
 from rlkit.data.batch import Key
 from rlkit.objectives.aggregation import Aggregation, TokenMean
+from rlkit.process import keeping_start_method
+
+with keeping_start_method():
+    from torchrl.objectives import LossModule
 
 
 class Objective(LossModule):
