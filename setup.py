@@ -12,7 +12,7 @@ recipes = {
 
 # .ci/lowest installs and tests the lower bounds, which it finds here as "name>=version".
 EXTRAS = {
-    "data": ["datasets>=4.7", "pyarrow>=21"],
+    "data": ["datasets>=4.7", "openpyxl>=3.1.5", "pyarrow>=21"],
     "gymnasium": ["gymnasium>=1"],
     "judge": ["openai>=2"],
     "lora": ["peft>=0.19"],

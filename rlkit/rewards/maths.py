@@ -9,8 +9,9 @@ from typing import Any
 from rlkit.rewards.final_answer import final_answers, marked_answers
 from rlkit.rewards.grader import equivalent
 from rlkit.rewards.numbers import same_plain_number
+from rlkit.rewards.references import references
 from rlkit.rewards.reward import threadsafe
-from rlkit.rewards.text import Completion, references, replies
+from rlkit.rewards.text import Completion, replies
 
 MAX_ANSWER_CHARACTERS = 1_000
 MAX_CANDIDATES = 20

@@ -2,9 +2,20 @@
 
 from rlkit.tasks.messages import Message, Prompt
 from rlkit.tasks.mixture import Mixture
-from rlkit.tasks.sources import read_rows
+from rlkit.tasks.sources import held_out_split, read_rows
 from rlkit.tasks.splits import TEST_SIZE
 from rlkit.tasks.task import Task, TaskSource, report_rewards
 from rlkit.tasks.tasks import Tasks
 
-__all__ = ["TEST_SIZE", "Message", "Mixture", "Prompt", "Task", "TaskSource", "Tasks", "read_rows", "report_rewards"]
+__all__ = [
+    "TEST_SIZE",
+    "Message",
+    "Mixture",
+    "Prompt",
+    "Task",
+    "TaskSource",
+    "Tasks",
+    "held_out_split",
+    "read_rows",
+    "report_rewards",
+]

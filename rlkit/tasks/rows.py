@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import hashlib
 import itertools
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlkit.errors import InputError, RunError
+from rlkit.tasks.columns import listed
+from rlkit.tasks.layouts import is_conversation
 
 Row = dict[str, Any]
 
@@ -20,7 +23,6 @@ MAX_COLUMNS = 4096
 MAX_REPLAYED_ROWS = 100_000
 """An iterator cannot start again, so its rows are kept for later epochs, until there are this many."""
 
-PROMPT_COLUMNS = ("prompt", "question", "problem")
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove it."
 
@@ -32,6 +34,9 @@ class Rows:
         if not rows:
             raise InputError(f"{name} has no rows. Give data with at least one.")
         self.name, self._rows, self._lines = name, rows, lines
+        self._parts: list[Rows] = []
+        self._starts: list[int] = []
+        self._doubts: dict[str, str] = {}
         self._blank = dict.fromkeys(itertools.chain.from_iterable(rows))
         self.columns = list(self._blank)
         if len(self.columns) > MAX_COLUMNS:
@@ -41,6 +46,23 @@ class Rows:
     def of(cls, name: str, values: Iterable[Any]) -> Rows:
         """From mappings, bare prompts or conversations, which are checked."""
         return cls(name, [_as_row(value, name, index) for index, value in enumerate(values)])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        """The rows of several files, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        widest = max(parts, key=lambda part: len(part.columns))
+        for part in parts:
+            if not set(part.columns) <= set(widest.columns):
+                raise InputError(
+                    f"{part.name} has the columns {listed(part.columns)}, and {widest.name} has "
+                    f"{listed(widest.columns)}. Give them the same names, or use a Mixture."
+                )
+        rows = cls(f"{parts[0].name} and {len(parts) - 1} more", [row for part in parts for row in part._rows])
+        rows._parts, rows._starts = list(parts), [0, *itertools.accumulate(map(len, parts))]
+        rows._doubts = {column: doubt for part in reversed(parts) for column, doubt in part._doubts.items()}
+        return rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -53,7 +75,37 @@ class Rows:
 
     def origin(self, index: int) -> str:
         """A row's place, for messages: ``train.jsonl, line 212``."""
+        if self._parts:
+            part = bisect.bisect_right(self._starts, index) - 1
+            return self._parts[part].origin(index - self._starts[part])
         return f"{self.name}, line {self._lines[index]}" if self._lines else _nth(self.name, index)
+
+    def line(self, index: int) -> int:
+        return self._lines[index] if self._lines else index + 1
+
+    def column(self, name: str) -> list[Any]:
+        return [row.get(name) for row in self._rows]
+
+    def convert(self, change: Callable[[Row], Row]) -> Rows:
+        """Replace each row by what it stands for. The fingerprint stays that of the values as they were stored."""
+        _ = self.fingerprint
+        self._rows = [change(row) for row in self._rows]
+        return self
+
+    def replace(self, column: str, values: Mapping[int, Any]) -> None:
+        """The same for some cells of one column, by their rows' indices."""
+        for index, value in values.items():
+            _ = self.fingerprint
+            self._rows[index][column] = as_row({column: value}, functools.partial(self.origin, index))[column]
+
+    def doubt(self, column: str, index: int, why: str) -> None:
+        """Note that a cell can be read in two ways."""
+        self._doubts.setdefault(column, f'{self.origin(index)}, column "{column}": {why}')
+
+    def check_certain(self, column: str) -> None:
+        """Refuse a column that has such a cell."""
+        if column in self._doubts:
+            raise InputError(self._doubts[column])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -62,6 +114,10 @@ class Rows:
         for start in range(0, len(self), 1024):
             digest.update(json.dumps(self._rows[start : start + 1024], skipkeys=True, default=_stable).encode())
         return digest.hexdigest()[:16]
+
+
+Splits = dict[str, Callable[[], Any]]
+"""The parts of a source by name, each read when it is called."""
 
 
 class StreamedRows:
@@ -83,7 +139,7 @@ class StreamedRows:
 
     def __getitem__(self, position: int) -> Row:
         """The row at ``position``, where a stream that ends starts again. Reading forwards is cheap."""
-        while (index := position % self._length if self._length else position) != self._position:
+        while (index := self.index(position)) != self._position:
             if self._iterator is None or index < self._position:
                 self._iterator, self._position = iter(self), -1
             if (row := next(self._iterator, None)) is not None:
@@ -94,8 +150,12 @@ class StreamedRows:
                 self._length = self._position + 1
         return dict(self._last)
 
+    def index(self, position: int) -> int:
+        """The row's number within one pass, for a position that has been read."""
+        return position % self._length if self._length else position
+
     def origin(self, position: int) -> str:
-        return _nth(self.name, position % self._length if self._length else position)
+        return _nth(self.name, self.index(position))
 
     def _open(self) -> Iterator[Any]:
         if not isinstance(self._source, Iterator):
@@ -127,12 +187,13 @@ def _nth(name: str, index: int) -> str:
 
 
 def _as_row(value: Any, name: str, index: int) -> Row:
-    is_conversation = isinstance(value, list) and value and all(isinstance(x, dict) and "role" in x for x in value)
-    return checked_row({"prompt": value} if is_conversation else value, lambda: _nth(name, index))
+    return as_row(value, lambda: _nth(name, index))
 
 
-def checked_row(value: Any, origin: Callable[[], str]) -> Row:
+def as_row(value: Any, origin: Callable[[], str]) -> Row:
     """``value`` as a row that is within the limits."""
+    if is_conversation(value):
+        value = {"prompt": value}
     if not isinstance(value, dict | str | Mapping):
         raise InputError(f'{origin()}: a row must be an object such as {{"prompt": ...}}, not {value!r:.80}.')
     row = {"prompt": value} if isinstance(value, str) else dict(value)

@@ -1,25 +1,29 @@
-"""Reads CSV and TSV as people save them."""
+"""Reads CSV and TSV as people save them, and finds the header of any table."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
 import logging
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlkit.errors import InputError
-from rlkit.tasks.rows import MAX_ROW_CHARACTERS, PROMPT_COLUMNS, TOO_LONG, Row, Rows
+from rlkit.tasks.cells import read_cells
+from rlkit.tasks.columns import folded, has_usual_name
+from rlkit.tasks.rows import MAX_ROW_CHARACTERS, TOO_LONG, Rows
 
 logger = logging.getLogger(__name__)
 
-_KNOWN_HEADERS = (*PROMPT_COLUMNS, "text")
+Record = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
+_TOP = 20
+"""The header is among this many rows."""
 
 
-def read_table(name: str, text: str) -> Rows:
-    """Every cell is text. Titles above the header, empty rows and columns without a name are passed over."""
+def read_table(name: str, text: str, tsv: bool = False) -> Rows:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{name}, line {line}: a NUL character is not text. Remove it, or save the file as UTF-8.")
@@ -27,27 +31,35 @@ def read_table(name: str, text: str) -> Rows:
         text = text.rstrip().removesuffix("```")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     dialect = _dialect(text)
-    records = _records(name, text, dialect)
-    top = list(itertools.islice(records, 20))
-    wide = (i for i, (_, cells) in enumerate(top) if sum(bool(cell.strip()) for cell in cells) > 1)
-    known = (i for i, (_, cells) in enumerate(top[:3]) if "".join(cells).strip().lower() in _KNOWN_HEADERS)
-    first = next(itertools.chain(wide, known), 0)
-    if not top:
+    if tsv and dialect["delimiter"] == "\t" and _quotes_are_text(name, text):
+        dialect["quoting"] = csv.QUOTE_NONE
+    advice = f"Put double quotes around text that holds {dialect['delimiter']!r}."
+    rows = table_rows(name, _records(name, text, dialect), advice)
+    return read_cells(rows, decimal_commas=dialect["delimiter"] == ";")
+
+
+def table_rows(name: str, records: Iterator[Record], advice: str) -> Rows:
+    """Titles above the header, copies of it and columns without a name are passed over."""
+    if not (top := list(itertools.islice(records, _TOP))):
         return Rows(name, [])
+    first = find_header(top)
+    start, header = top[first][0], [cell.strip() for cell in top[first][1]]
     if first:
-        logger.info("%s: the header is on line %d; what stands above it is taken as a title.", name, top[first][0])
-    header = [cell.strip() for cell in top[first][1]]
+        logger.info("%s: the header is on line %d; what stands above it is taken as a title.", name, start)
     if twice := [column for i, column in enumerate(header) if column and column in header[:i]]:
-        raise InputError(f'{name}, line {top[first][0]}: two columns are named "{twice[0]}". Rename one.')
-    width = max(i for i, column in enumerate(header) if column) + 1
-    rows: list[Row] = []
+        raise InputError(f'{name}, line {start}: two columns are named "{twice[0]}". Rename one.')
+    width = _width(header)
+    names = [folded(column) for column in header[:width]]
+    rows: list[dict[str, Any]] = []
     lines = []
     for line, cells in itertools.chain(top[first + 1 :], records):
-        if len(cells) > width and "".join(cells[width:]).strip():
+        if len(cells) > width and _width(cells) > width:
             raise InputError(
-                f"{name}, line {line}: {len(cells)} cells under the {width} names on line {top[first][0]}. "
-                f"Put double quotes around text that holds {dialect['delimiter']!r}."
+                f"{name}, line {line}: {len(cells)} cells under the {width} names on line {start}. {advice}"
             )
+        may_be_header = len(cells) >= width and len(cells[width - 1]) <= len(names[-1]) + 4
+        if may_be_header and all(folded(cell.strip('\ufeff"')) == n for cell, n in zip(cells, names, strict=False)):
+            continue
         row = dict(zip(header, cells, strict=False))
         row.pop("", None)
         rows.append(row)
@@ -57,25 +69,64 @@ def read_table(name: str, text: str) -> Rows:
     return Rows(name, rows, lines)
 
 
+def find_header(top: Sequence[Record]) -> int:
+    """The first row that has a usual column name and is wider than all above it; else the first of several cells."""
+    widths = [_width(cells) for _, cells in top]
+    for i, (_, cells) in enumerate(top):
+        is_title = widths[i] == 1 < max(widths)
+        if has_usual_name(cells) and not is_title and widths[i] > max(widths[:i], default=0):
+            return i
+    if max(widths) == 1:
+        return next((i for i, (_, cells) in enumerate(top[:3]) if has_usual_name(cells)), 0)
+    return next(i for i, width in enumerate(widths) if width > 1)
+
+
+def _width(cells: Sequence[str]) -> int:
+    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
+
+
 def _dialect(text: str) -> dict[str, Any]:
-    """The delimiter and spacing of a table, sniffed in its header alone: prose and LaTeX mislead a sniffer."""
-    top = [line for line in text[:65536].split("\n") if line.strip(' \t,;|"')][:5]
-    names = [[name.strip(' "').lower() for name in re.split(r"[\t;,|]", line)] for line in top]
-    known = [line for line, cells in zip(top, names, strict=True) if set(cells) & set(_KNOWN_HEADERS)]
-    wide = [line for line, cells in zip(top, names, strict=True) if sum(map(bool, cells)) > 1]
-    header = re.sub("[\"']", "", "".join((known or wide)[:1])[:2000])
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list("\t;,|")
+    """The delimiter that gives the likeliest header. The rows have no say: prose and LaTeX mislead ``csv.Sniffer``."""
+    choices = []
+    for delimiter in "\t;,|\0":  # With NUL there is one column, and commas are text.
+        top: list[Record] = []
+        with contextlib.suppress(InputError):
+            top.extend(itertools.islice(_records("", text[:65536], {"delimiter": delimiter, "strict": False}), _TOP))
+        line, cells = top[find_header(top)] if top else (0, [])
+        if len(cells) > 1 or delimiter == "\0":
+            usual = has_usual_name(cells)
+            spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            rank = (usual, usual or _width(cells) > 1, -line, len(cells))
+            choices.append((rank, {"delimiter": delimiter, "skipinitialspace": spaced}))
+    return max(choices, key=lambda choice: choice[0])[1]
+
+
+def _quotes_are_text(name: str, text: str) -> bool:
+    """Plain TSV has no quoting, but spreadsheets and pandas quote it as they do CSV.
+
+    Quotes are text if each line is a whole row, and reading them as CSV does would fail or join rows.
+    """
+    if '"' not in text:
+        return False
+    lines = list(_records(name, text, {"delimiter": "\t", "quoting": csv.QUOTE_NONE}))
+    start, header = lines[find_header(lines[:_TOP])]
+    rows = [cells for line, cells in lines if line >= start]
+    if any(len(cells) != len(header) for cells in rows):
+        return False
     try:
-        found = sniffer.sniff(header, "\t;,|")
-    except csv.Error:
-        return {"delimiter": "\0"}  # One column, so commas are text.
-    return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+        quoted = [cells for line, cells in _records(name, text, {"delimiter": "\t"}) if line >= start]
+    except InputError:
+        return True
+    # A quoted cell's next line may start with a tab, as code does.
+    if len(quoted) == len(rows) or (header[0] and any(not cells[0] for cells in rows)):
+        return False
+    logger.warning("%s: each line is a whole row, so quotes are read as text, and not as cells of several lines.", name)
+    return True
 
 
-def _records(name: str, text: str, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), strict=True, **dialect)
+def _records(name: str, text: str, dialect: dict[str, Any]) -> Iterator[Record]:
+    """The rows that are not empty."""
+    reader = csv.reader(io.StringIO(text), **{"strict": True} | dialect)
     line = 1
     try:
         for cells in reader:

@@ -11,8 +11,9 @@ import numpy as np
 from rlkit.errors import InputError, expect
 from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
 from rlkit.rewards.rubric import Rubric
-from rlkit.tasks.messages import prompt_fault
-from rlkit.tasks.rows import PROMPT_COLUMNS, Row, Rows
+from rlkit.tasks.columns import ANSWER_COLUMNS
+from rlkit.tasks.fields import Fields
+from rlkit.tasks.rows import Row, Rows
 from rlkit.tasks.sources import Source, read_rows
 from rlkit.tasks.task import Task
 
@@ -24,11 +25,12 @@ class Tasks:
         source: Whatever ``read_rows`` reads.
         rewards: Reward functions, or a ``Rubric`` with their weights. None is called here.
         env: Makes the ``Env`` of each episode.
-        system_prompt: Put before a prompt that has no system message.
-        prompt_column: By default the first of ``prompt``, ``question`` and ``problem``, in any letter case.
+        system_prompt: Put before a prompt that has no system message, unless the row has a ``system`` column.
+        prompt_column: By default the first of ``prompt``, ``question`` and ``problem``, in any letter case; else a
+            conversation without its last reply, or an ``instruction`` with its ``input``.
         prompt_optional: Whether rows may lack a prompt. With an env they always may.
-        columns: New names for columns, as ``{"old": "new"}``.
-        split: The part of a hub dataset or a ``DatasetDict``.
+        columns: New names for columns, as ``{"old": "new"}``. A dotted name reads a nested value.
+        split: The part of a source that has several.
         shuffle: Whether each epoch has an order of its own. A stream keeps its order.
         seed: Decides the orders, and the tasks' own seeds.
     """
@@ -56,24 +58,27 @@ class Tasks:
         self.rows = read_rows(source, split)
         self.draws = 0
         self._epoch, self._order = -1, np.arange(0)
-        self._given_prompt_column, self._given_columns = prompt_column, columns or {}
+        self._prompt_column, self._columns = prompt_column, columns or {}
         self.set_rewards(rewards)
-        key = next((old for old, new in self._names.items() if new == self.prompt_column), None)
-        if key is not None:
-            for index, row in enumerate(self.rows if isinstance(self.rows, Rows) else [self.rows[0]]):
-                self._check_prompt(row[key], index)
+        for index, row in enumerate(self.rows if isinstance(self.rows, Rows) else [self.rows[0]]):
+            self._prompt(index, row)
 
     def set_rewards(self, rewards: Sequence[RewardFunction] | RewardFunction | Rubric) -> None:
         """Replace the rewards, and match the columns to their arguments."""
         rewards = [rewards] if callable(rewards) else rewards
         self.rubric = rewards if isinstance(rewards, Rubric) else Rubric(rewards) if rewards else None
-        self._wanted = self.rubric.arguments if self.rubric else set()
+        wanted = (self.rubric.arguments if self.rubric else set()) - set(STANDARD_ARGUMENTS)
         try:
-            self._names = self._rename(self._given_columns)
-            self.prompt_column = self._find_prompt(self._given_prompt_column)
+            self._fields = Fields(
+                self.rows, self._columns, self._prompt_column, wanted, self._needs_prompt, self.env is not None
+            )
+            self.prompt_column = self._fields.prompt_column
             self._check_columns()
         except InputError as error:
             raise InputError(f"{self.rows.origin(0)}: {error}") from None
+        for column, name in self._fields.names.items():
+            if isinstance(self.rows, Rows) and name in wanted and name in ANSWER_COLUMNS:
+                self.rows.check_certain(column)
 
     @property
     def size(self) -> int | None:
@@ -119,74 +124,39 @@ class Tasks:
         self.draws = state["draws"]
 
     def _task(self, number: int, index: int, values: Row) -> Task:
-        # A copy, since envs append to prompts and the row comes round again.
-        row = dict.fromkeys(self._names.values())
-        row |= {self._names.get(column, column): copy.deepcopy(value) for column, value in values.items()}
-        prompt = None
-        if self.prompt_column is not None:
-            prompt = row[self.prompt_column] if self.prompt_column in self._wanted else row.pop(self.prompt_column)
-            self._check_prompt(prompt, index)
+        prompt, system, tools = copy.deepcopy(self._prompt(index, values))
         if isinstance(prompt, list):
-            # Arrow gives every message the keys of all, and chat templates test for keys.
+            # Chat templates test for keys.
             prompt = [{k: v for k, v in message.items() if v is not None or k == "content"} for message in prompt]
-        seed, origin = draw_seed(self.seed, number), self.rows.origin(index)
-        return Task(number, prompt, row, seed, self.env, self.rubric, self.system_prompt, origin=origin)
+        return Task(
+            number,
+            prompt,
+            self._fields.row(values),
+            draw_seed(self.seed, number),
+            self.env,
+            self.rubric,
+            system or self.system_prompt,
+            origin=self.rows.origin(index),
+            key=str(index if isinstance(self.rows, Rows) else self.rows.index(index)),
+            tools=tools,
+        )
 
-    def _rename(self, columns: Mapping[str, str]) -> dict[str, str]:
-        """Each column's name for rewards: as the user maps it, else as a reward spells it, else its own."""
-        names = {column: column for column in self.rows.columns}
-        for old, new in columns.items():
-            if (column := _match(old, self.rows.columns)) is None:
-                raise InputError(f'no "{old}" column to rename (found: {_listed(self.rows.columns)}).')
-            names[column] = new
-        for argument in sorted(self._wanted - set(STANDARD_ARGUMENTS)):
-            if (name := _match(argument, list(names.values()))) is not None and name not in self._wanted:
-                names = {old: argument if new == name else new for old, new in names.items()}
-        if twice := [name for name in columns.values() if list(names.values()).count(name) > 1]:
-            raise InputError(f'two columns would be named "{twice[0]}". Rename the other one too.')
-        return names
-
-    def _find_prompt(self, given: str | None) -> str | None:
-        names = list(self._names.values())
-        for candidate in [given] if given else PROMPT_COLUMNS:
-            if (name := _match(candidate, names)) is not None:
-                return name
-        if given or self._needs_prompt:
-            raise InputError(
-                f'no "{given or "prompt"}" column (found: {_listed(names)}). Pass --prompt_column with one of them.'
-            )
-        return None
+    def _prompt(self, index: int, values: Row) -> tuple[Any, str | None, list[dict[str, Any]] | None]:
+        try:
+            return self._fields.prompt(values)
+        except InputError as error:
+            raise InputError(f"{self.rows.origin(index)}: {error} Mend or remove the row.") from None
 
     def _check_columns(self) -> None:
-        others = [name for name in self._names.values() if name != self.prompt_column or name in self._wanted]
+        others = [
+            name for name in self._fields.names.values() if name != self.prompt_column or self._fields.keeps_prompt
+        ]
         if self.rubric:
             if taken := [name for name in others if name in STANDARD_ARGUMENTS and name != self.prompt_column]:
                 raise InputError(f'the column "{taken[0]}" has the name of an argument of rewards. Rename it.')
             self.rubric.check(others)
 
-    def _check_prompt(self, prompt: Any, index: int) -> None:
-        if (fault := prompt_fault(prompt)) and (self._needs_prompt or prompt not in (None, "")):
-            raise InputError(f'{self.rows.origin(index)}: "{self.prompt_column}" {fault}. Mend or remove the row.')
-
 
 def draw_seed(seed: int, draw: int) -> int:
     """The seed of one draw's task."""
     return int(np.random.SeedSequence([seed, draw]).generate_state(1)[0])
-
-
-def _match(wanted: str, names: Sequence[str]) -> str | None:
-    """The name that is ``wanted``, if need be apart from letter case and spaces."""
-    if wanted in names:
-        return wanted
-    found = [name for name in names if _folded(name) == _folded(wanted)]
-    if len(found) > 1:
-        raise InputError(f'"{wanted}" could be any of the columns {_listed(found)}. Rename one.')
-    return found[0] if found else None
-
-
-def _folded(name: str) -> str:
-    return "_".join(str(name).casefold().split())
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"{name!s:.60}" for name in names[:30]) or "none"

@@ -9,8 +9,9 @@ from rlkit.envs.builtin.unit_tests import unit_test_reward
 from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.errors import InputError
 from rlkit.rewards import math_answer
-from rlkit.tasks.rows import PROMPT_COLUMNS, Row, Rows
-from rlkit.tasks.sources import Source, read_rows
+from rlkit.tasks.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, folded
+from rlkit.tasks.rows import Row, Rows
+from rlkit.tasks.sources import Source, held_out_split, read_rows
 from rlkit.tasks.splits import as_tasks, held_out, is_train
 from rlkit.tasks.tasks import Tasks
 
@@ -67,9 +68,15 @@ def _maths(found: Sequence[tuple[str, Row]], split: str, seed: int) -> Tasks:
 def _read(hub_id: str, split: str, data: Source | None, eval_data: Source | None) -> list[tuple[str, Row]]:
     """A split's rows, each with its origin. ``data`` without ``eval_data`` is divided between the splits."""
     own = eval_data if eval_data is not None and not is_train(split) else data
-    rows = read_rows(hub_id, "train" if is_train(split) else "test") if own is None else read_rows(own)
+    if own is None:
+        rows = read_rows(hub_id, "train" if is_train(split) else "test")
+    else:
+        rows = read_rows(own, None if is_train(split) or eval_data is None else held_out_split(own))
     if not isinstance(rows, Rows):
         raise InputError("A built-in task takes a file or a list, not a stream. Give the stream to Tasks instead.")
+    for column in rows.columns:
+        if folded(column) in ANSWER_COLUMNS:
+            rows.check_certain(column)
     found = [(rows.origin(index), row) for index, row in enumerate(rows)]
     if data is not None and eval_data is None:
         found = [(at, row) for at, row in found if held_out(_cell(at, row, _QUESTION)) != is_train(split)]
