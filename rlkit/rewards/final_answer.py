@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from rlkit.rewards.notation import HALF_OF_DAY, OTHER_OPTION, SCALE
 from rlkit.rewards.numbers import DIGITS
 
 MAX_CHARACTERS = 20_000
@@ -19,18 +20,23 @@ _MARKER = re.compile(
 )
 _NUMBER = rf"(?:\\?[$€£])?-?(?:{DIGITS})(?:e[-+]?\d+)?"
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
-_TERM = rf"(?:{_NUMBER}|\\(?:[dt]?frac|sqrt|pi|infty)(?:{_GROUP})*|[π√])"
+_TERM = rf"(?:\d*\.\d*\\overline\{{\d+\}}|{_NUMBER}|\\(?:[dt]?frac|sqrt|pi|infty)(?:{_GROUP})*|[π√])"
+_SUFFIX = rf" ?\\?%|!(?= ?=)|_\d+|_\{{\d+\}}|(?: {SCALE})+| ?{HALF_OF_DAY}|[a-z]{{1,3}}\b"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]{1,1000})\$\$|\\\[(?P<b>.{1,1000}?)\\\]|\\\((?P<c>.{1,1000}?)\\\)"
     # Two prices in a sentence are not a formula.
     r"|(?<![\\\d])\$(?!\d[\d.,]*[ ,.]+[a-zA-Z]{2})(?P<d>[^$\n]{0,1000}[^$\s\\])\$(?!\d)"
-    rf"|(?<![\w.])(?P<e>-?{_TERM}(?:(?: ?[-+*/^×÷] ?|:|(?=[\\π√])|(?<=√)){_TERM})*(?: ?\\?%|!(?= ?=)|[a-z]\b)?)",
+    rf"|(?<![\w.])(?P<e>-?{_TERM}(?:(?: ?[-+*/^×÷] ?|:|(?=[\\π√])|(?<=√)){_TERM})*(?:{_SUFFIX})?)",
     re.DOTALL,
 )
-_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log|exp|ln|pi")
+_COMMAND = re.compile(
+    r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|(?:sqrt|sin|cos|tan|log|exp|ln|pi)(?![a-z]{2})"
+)
 _WORD = re.compile(r"[^\W\d_]{3}|\b(?:or|is|to|of|so|it|cm|km|kg|mm|ml|ft|in|am|pm)\b", re.IGNORECASE)
 _DOUBT = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)\b", re.IGNORECASE)
 _LISTING = re.compile(r"(?:[\s,;|•*/-]|\band\b|\bto\b)*")
+_OPTION = re.compile(r"(?i:option |choice )?\**(?:\(([A-J])\)|([A-J])(?:[).:]|(?=\*|, [a-z]{2}| because)))\** ?")
+_OTHER_LETTER = re.compile(r"^0 ,? ?(?:or|maybe|perhaps)(?: maybe)? \(?([A-H])\b")
 _RETRACTION = re.compile(r"\b(?:final answer|wait|wrong|mistake|incorrect|correction|actually)\b", re.IGNORECASE)
 
 
@@ -55,7 +61,7 @@ def marked_answers(text: str) -> list[str]:
         cuts = [cut.end() for cut in _RETRACTION.finditer(text, 0, boxes[-1][0])]
         cut = cuts[-1] if cuts and not _DOUBT.search(text, cuts[-1] - 20, boxes[-1][0]) else 0
         after = "0 " + text[boxes[-1][1] + 1 :].lstrip("$\\)] ").partition("\n")[0]
-        doubts = _run(after, 0)[1:] if _DOUBT.search(after) else []
+        doubts = _run(after, 0)[1:] + _OTHER_LETTER.findall(after) if _DOUBT.search(after) else []
         return [text[start:end] for start, end in boxes if start >= cut] + doubts
     answers: list[str] = []
     end = len(text)
@@ -89,6 +95,13 @@ def _stated(statement: str) -> list[str]:
         return _run(statement, 0)
     if line.lower().startswith("not "):
         return [""]
+    if (option := _OPTION.match(line)) and not _is_formula(rest_of_line := line[option.end() :]):
+        if _DOUBT.search(rest_of_line) and OTHER_OPTION.search(rest_of_line):
+            return [""]
+        if _VALUE.match(rest_of_line):
+            return [f"({option[1] or option[2]}) {value}" for value in _run(rest_of_line, 0)]
+        if _VALUE.search(rest_of_line) or not option[0].endswith(") "):
+            return [f"({option[1] or option[2]})"]
     if not _VALUE.search(line):
         return [line] if line[-1:] != ":" else _run(rest, 0)
     if _is_formula(line):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -24,6 +25,10 @@ from rlkit.rewards.numbers import same_value
 CPU_SECONDS = 2.0
 """Per comparison. Processor time, so that a busy machine gives the same verdicts."""
 MEMORY_BYTES = 2 << 30
+# Its list of units has t, h and ab, which are variables. Units are gone before an answer comes here.
+_LATEX = math_verify.LatexExtractionConfig(
+    normalization_config=dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
+)
 
 
 def same(candidate: str, gold: str) -> bool:
@@ -38,9 +43,7 @@ def _parse(answer: str) -> list[Any]:
     answer = re.sub(r"(?<=\d)[eE]([-+]?\d+)$", r"\\times 10^{\1}", answer)
     answer = re.sub(r"\^(-?\d+)", r"^{\1}", answer)
     answer = re.sub(r"\\?[$€£]", "", answer)
-    return math_verify.parse(
-        f"$${answer}$$", [math_verify.LatexExtractionConfig()], extraction_mode="first_match", parsing_timeout=None
-    )
+    return math_verify.parse(f"$${answer}$$", [_LATEX], extraction_mode="first_match", parsing_timeout=None)
 
 
 def _same_number(a: Any, b: Any, *_: int) -> bool:

@@ -64,7 +64,7 @@ class Fields:
         self._is_alpaca = folded(self._prompt) == "instruction"
         self._input, self._history = self._source(*INPUT_COLUMNS), self._source("history")
         self._system, self._tools = self._source(*SYSTEM_COLUMNS), self._source("tools")
-        first = None if self._prompt is None else parsed(self._value(rows[0], self._prompt))
+        first = parsed(self._value(rows[0], self._prompt))
         self._ends_in_reply = layouts.is_conversation(first) and (self._guessed or layouts.is_sharegpt(first[0]))
         self._find_answer()
         # Where a prompt is optional, whoever reads the row may have another use for a column that was only guessed.

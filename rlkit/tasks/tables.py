@@ -126,7 +126,8 @@ def _quotes_are_text(name: str, text: str) -> bool:
 
 def _records(name: str, text: str, dialect: dict[str, Any]) -> Iterator[Record]:
     """The rows that are not empty."""
-    reader = csv.reader(io.StringIO(text), **{"strict": True} | dialect)
+    dialect = {"strict": True, **dialect}
+    reader = csv.reader(io.StringIO(text), **dialect)
     line = 1
     try:
         for cells in reader:

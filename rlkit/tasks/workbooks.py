@@ -27,7 +27,9 @@ def read_workbook(name: str, data: bytes) -> Rows | Splits:
         for title, sheet in sheets.items()
         if any(has_usual_name([_text(cell) for cell in cells]) for cells in list(sheet.values())[:20])
     ]
-    splits = {t: functools.partial(_rows, f"{name}, sheet {t}", sheets[t], formulas[t]) for t in tables or sheets}
+    splits: Splits = {
+        t: functools.partial(_rows, f"{name}, sheet {t}", sheets[t], formulas[t]) for t in tables or sheets
+    }
     return splits or Rows(name, [])
 
 

@@ -5,10 +5,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
+import numpy as np
 import psutil
 import pytest
 
 from rlkit import background
+from rlkit.errors import InputError
 from rlkit.rewards import completion_text, math_answer
 
 RIGHT = [
@@ -95,6 +97,128 @@ WRONG = [
     (r"\boxed{18}</think>", 18),
     (r"\boxed{18", 180),
 ]
+# Each is (one answer, another), and holds with either one as the reference.
+SAME = [
+    (r"\textbf{(B)}\ 15", "B"),
+    (r"\textbf{(B) }15", "15"),
+    (r"\mathrm{(C)}\ \frac{1}{2}", "(C) 0.5"),
+    (r"\text{(E)}", "E"),
+    ("(b)", "B"),
+    ("D. -3", "-3"),
+    ("45°", r"45^\circ"),
+    (r"45^{\circ}", "45 degrees"),
+    ("20°C", "20"),
+    (r"\sin 30°", r"\sin 30^\circ"),
+    (r"0.\overline{6}", r"\frac{2}{3}"),
+    (r"-1.1\overline{6}", "-7/6"),
+    (r"0.\dot{1}4285\dot{7}", "1/7"),
+    ("0.(3)", r".\bar3"),
+    (r"\emptyset", r"\varnothing"),
+    ("∅", r"\{\}"),
+    ("(-∞, 2]", r"(-\infty, 2]"),
+    ("2½", "2.5"),
+    ("7t", r"t \cdot 7"),
+    ("9-4t", "-4 t + 9"),
+    ("3ab", "3ba"),
+    ("x+2h", "2h+x"),
+    (r"2\mathrm{i}", "2i"),
+    ("5cm", "5"),
+    ("5 m", r"5\text{ meters}"),
+    (r"12\,\text{cm}^2", "12 square centimeters"),
+    (r"9\pi \text{ in}^{2}", r"9\pi"),
+    (r"3\,\mathrm{m/s^2}", "3"),
+    (r"\frac{1}{2} \text{ cup}", "0.5 cups"),
+    ("60 km/h", "60"),
+    (r"3 \text{ cm}, 4 \text{ cm}", "3, 4"),
+    (r"12^{\text{th}}", "12"),
+    ("3rd", "3"),
+    ("18 eggs", r"18 \text{ (children's) T-shirts}"),
+    ("60 mph", r"60 \text{ miles per hour}"),
+    (r"\frac{1}{2}mg", r"\frac{mg}{2}"),
+    (r"2\pi hr", r"2\pi rh"),
+    (r"33\frac{1}{3}\text{\%}", r"\frac{100}{3}"),
+    ("25 percent", r"25\%"),
+    ("41_8", "41_{8}"),
+    ("41_8", "41"),
+    ("1a_{16}", r"\text{1A}_{16}"),
+    (r"101 \text{ base } 2", "(101)_2"),
+    ("4:30", "04:30"),
+    (r"4:30\text{ p.m.}", "16:30"),
+    (r"4\!:\!30 PM", "4:30"),
+    ("4 pm", "4:00 p.m."),
+    ("12:15 am", "0:15"),
+    ("1:2:6", "2 : 4 : 12"),
+    (r"1:\sqrt{2}", r"\sqrt{2}:2"),
+    ("a:b = 3:4", "3:4"),
+    (r"2.5\text{ billion}", "2,500,000,000"),
+    (r"\$2.5 \text{ million dollars}", "2500 thousand"),
+    ("3 hundred thousand", r"3 \times 10^5"),
+]
+DIFFERENT = [
+    (r"\textbf{(B)}\ 15", "C"),
+    (r"\textbf{(B)}\ 15", "16"),
+    ("(B) 15", "(C) 15"),
+    ("(B) 15", "(B) 16"),
+    ("(A) or (B)", "A"),
+    ("(A) 3 (B) 4", "A"),
+    ("A, B", "A"),
+    (r"\text{(A)}, \text{(B)}", "A"),
+    ("(A)+1", "A"),
+    ("45°", "46°"),
+    (r"0.\overline{6}", "0.6"),
+    (r"0.1\overline{6}", r"0.\overline{16}"),
+    *((f"7{variables}", "7") for variables in [*"cdghlmost", "ab", "bc", "abc", "xyz", " t", " ab", " abc", "st"]),
+    ("x+2h", "x+2t"),
+    ("9-4t", "9-4"),
+    ("9 - 4 m", "5"),
+    (r"\frac{1}{2}h", "0.5"),
+    (r"2\mathrm{i}", "2"),
+    ("5 cm", "5 kg"),
+    (r"5\text{ hours}", r"5\text{ minutes}"),
+    (r"5 \text{ or more}", "5"),
+    ("5 squared", "5"),
+    ("41_6", "41_8"),
+    ("41_{8}", "33"),
+    ("(41_6, 2)", "(41_8, 2)"),
+    ("4:30", "2:15"),
+    ("4:30", r"\frac{2}{15}"),
+    ("4:30 am", "4:30 pm"),
+    ("4:30 am", "16:30"),
+    ("4:30", "16:30"),
+    ("4:30, 5:00", "2:15, 5:00"),
+    ("1:2:6", "1:3:4"),
+    ("1:2:6", "1:12"),
+    ("1:2", "2:1"),
+    ("0:0", "1:2"),
+    ("1:2", "0.5"),
+    (r"2.5\text{ billion}", "2.5"),
+    ("2.5 million", "2.5 billion"),
+    (r"\frac{1}{2} \text{ million}", "0.5"),
+]
+RIGHT += [
+    ("Answer: B) 15", "B"),
+    ("The answer is (B) 15 apples.", r"\textbf{(B)}\ 15"),
+    ("The answer is **(B)** because 3 + 4 = 7.", "B"),
+    ("The answer is B, since 3 + 4 = 7.", "B"),
+    ("The answer is option B.", "B"),
+    ("Answer: (B) Paris", "B"),
+    ("Answer: (B) Paris", "Paris"),
+    ("The firm earns $2.5 million a year.", 2_500_000),
+    ("The train leaves at 4:30 p.m. on the dot.", "16:30"),
+    ("She wakes at 7am.", 7),
+    ("It weighs 5kg in all.", 5),
+    ("He came 3rd in the race.", 3),
+    (r"That gives 0.\overline{6} in the end.", "2/3"),
+]
+WRONG += [
+    ("The answer is (A) 3 apples or (B) 4 apples.", "A"),
+    ("The answer is (A), or maybe (B).", "A"),
+    (r"\boxed{A} or B", "A"),
+    ("The firm earns $2.5 million a year.", 2.5),
+    ("So the area must be 3ab.", 3),
+    ("In that base we have 41_6.", "41_8"),
+    ("The train leaves at 4:30 a.m. on the dot.", "4:30 pm"),
+]
 HEDGES = [
     r"\boxed{A} or \boxed{B}",
     r"\boxed{A} \boxed{B}",
@@ -127,6 +251,30 @@ def test_right_answers_score_one(completion, answer):
 @pytest.mark.parametrize(("completion", "answer"), WRONG)
 def test_wrong_answers_score_zero(completion, answer):
     assert math_answer([completion], [answer]) == [0.0]
+
+
+@pytest.mark.parametrize(("a", "b"), SAME + DIFFERENT)
+def test_notation_is_read_for_what_it_means(a, b):
+    assert math_answer([rf"\boxed{{{a}}}", rf"\boxed{{{b}}}"], [b, a]) == [float((a, b) in SAME)] * 2
+
+
+def test_repeating_decimals_are_the_fractions_that_long_division_gives():
+    rng = random.Random(0)
+    for _ in range(20):
+        top, bottom = rng.randint(1, 200), rng.choice([3, 6, 7, 11, 12, 27, 44])
+        digits, seen, left = "", [], top % bottom
+        while left not in seen:
+            seen.append(left)
+            digits, left = digits + str(left * 10 // bottom), left * 10 % bottom
+        said = rf"{top // bottom}.{digits[: seen.index(left)]}\overline{{{digits[seen.index(left) :]}}}"
+        assert math_answer([said] * 2, [f"{top}/{bottom}", f"{top + 1}/{bottom}"]) == [1.0, 0.0], said
+
+
+def test_answers_may_be_arrays_or_the_object_of_verl():
+    answers = [np.array([6, 7]), np.array(["7"], dtype=object), np.float32(7), {"style": "rule", "ground_truth": ["7"]}]
+    assert math_answer(["7"] * 4, answers) == [1.0] * 4 and math_answer(["8"] * 4, answers) == [0.0] * 4
+    with pytest.raises(InputError, match=r"keys \['value'\]"):
+        math_answer(["7"], [{"value": 7}])
 
 
 @pytest.mark.parametrize("hedge", HEDGES)
