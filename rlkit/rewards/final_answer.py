@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rlkit.rewards.notation import HALF_OF_DAY, OTHER_OPTION, SCALE
+from rlkit.rewards.notation import HALF_OF_DAY, OTHER_OPTION, SCALE, in_ascii
 from rlkit.rewards.numbers import DIGITS
 
 MAX_CHARACTERS = 20_000
@@ -45,7 +45,7 @@ def final_answers(text: str) -> list[str]:
 
     They come from ``<answer>`` tags, else boxes, else the statement after a marker, else the last value.
     """
-    text = text[-MAX_CHARACTERS:].replace("−", "-").strip()
+    text = in_ascii(text[-MAX_CHARACTERS:]).strip()
     if marked := marked_answers(text):
         return marked
     if "\n" not in text and _is_formula(text):

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlkit.rewards.comparison import bare, same_answer
 from rlkit.rewards.final_answer import final_answers, marked_answers
+from rlkit.rewards.notation import in_ascii
 from rlkit.rewards.numbers import same_plain_number
 from rlkit.rewards.references import references
 from rlkit.rewards.reward import threadsafe
@@ -35,7 +36,7 @@ def math_answer(completions: Sequence[Completion], answer: Sequence[Any], **kwar
 
 
 def _result(solution: str) -> str:
-    solution = solution.replace("−", "-")
+    solution = in_ascii(solution)
     if "####" in solution and "\\boxed" not in solution:
         return bare(solution.rpartition("####")[2])
     answers = final_answers(solution) if _SENTENCE.search(solution) else marked_answers(solution) or [solution]

@@ -14,6 +14,7 @@ SCALE = rf"(?i:{'|'.join(_SCALES)})s?\b"
 HALF_OF_DAY = r"(?i:[ap]\.? ?m\b\.?)"
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*"
+_PLAIN_FORMS = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {ord("−"): ord("-")}
 _SIGNS = str.maketrans(
     {"∅": r"\emptyset ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup ", "±": r"\pm "}
     | {"·": r"\cdot ", "²": "^2", "³": "^3", "º": "°", "∶": ":"}
@@ -58,6 +59,11 @@ _NO_UNIT = re.compile(
     rf"{SCALE}|pi|sqrt|sin|cos|tan|cot|csc|log|exp|infinity)\b",
     re.IGNORECASE,
 )
+
+
+def in_ascii(text: str) -> str:
+    """``text`` with the minus sign and full-width characters as their plain forms."""
+    return text if text.isascii() else text.translate(_PLAIN_FORMS)
 
 
 def without_text(answer: str) -> str:

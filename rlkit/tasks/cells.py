@@ -5,6 +5,8 @@ The whole column decides. Where it cannot, the column has a doubt, which stops a
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
 from typing import Any
 
@@ -20,20 +22,28 @@ Doubt = tuple[int, str] | None
 _COMMA = re.compile(r"[-+−]?(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f']\d{3})+),\d+(?:[eE][-+]?\d+| ?%)?")
 _POINT = re.compile(r"[-+−]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)\.\d+(?:[eE][-+]?\d+| ?%)?|[1-9]\d{0,2}(?:,\d{3}){2,}")
 _EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_NUMBER = re.compile(r"-?[\d.,]+-?|\(\d+(?:\.\d+)?\)")
+_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 _SEVERAL = re.compile(r"[-\d.]+(?:,[-\d.]+){2,}")
 
 
-def read_cells(rows: Rows, decimal_commas: bool) -> Rows:
-    """Replace the cells that stand for something else. ``decimal_commas``: the file may have them."""
+def read_cells(rows: Rows, semicolons: bool = False) -> Rows:
+    """Replace the cells that stand for something else. A file with ``semicolons`` is likely to have decimal commas."""
     for column in rows.columns:
-        texts = rows.column(column)
-        changed, doubt = _containers(texts, folded(column) in TEXT_COLUMNS)
-        if decimal_commas and not (changed or doubt) and folded(column) not in TEXT_COLUMNS:
-            changed, doubt = _decimals(texts)
+        texts, is_text = rows.column(column), folded(column) in TEXT_COLUMNS
+        changed, doubt = _containers(texts, is_text)
+        if not (is_text or changed or doubt):
+            odd = {i: text.strip() for i, text in enumerate(texts) if text and not _is_whole(text)}
+            changed, doubt = _decimals(odd, semicolons)
+            doubt = doubt or _from_spreadsheet(odd) or _total(rows, texts)
         rows.replace(column, changed)
         if doubt:
             rows.doubt(column, doubt[0], f"{texts[doubt[0]]!r:.60} {doubt[1]}")
     return rows
+
+
+def _is_whole(text: str) -> bool:
+    return text.isdecimal() or (text.strip().removeprefix("-") or "0").isdecimal()
 
 
 def _containers(texts: list[str | None], is_text: bool) -> tuple[Cells, Doubt]:
@@ -56,18 +66,35 @@ def _containers(texts: list[str | None], is_text: bool) -> tuple[Cells, Doubt]:
     return values, None if quoted or several is None else (several, why)
 
 
-def _decimals(texts: list[str | None]) -> tuple[Cells, Doubt]:
-    cells = {i: text.strip() for i, text in enumerate(texts) if text and ("," in text or "." in text)}
+def _decimals(cells: Cells, semicolons: bool) -> tuple[Cells, Doubt]:
+    """``cells`` are those that are not whole numbers."""
+    if not semicolons and not all(_COMMA.fullmatch(text) or _EITHER.fullmatch(text) for text in cells.values()):
+        return {}, None
     either = [i for i, text in cells.items() if _EITHER.fullmatch(text)]
     sure = {i: text for i, text in cells.items() if not _EITHER.fullmatch(text)}
     commas = [i for i, text in sure.items() if _COMMA.fullmatch(text)]
     others = any(_POINT.fullmatch(text) or _SEVERAL.fullmatch(text) for text in sure.values())
-    if commas and others:
-        return {}, (
-            commas[0],
-            "may be a decimal or a list, since other cells use commas differently. Write 3.5 or 3, 5.",
-        )
+    if commas and (others or not semicolons):
+        return {}, (commas[0], "may be a decimal or a list. Write 3.5 for the one, and 3, 5 for the other.")
     if commas:
         return {i: re.sub(r"[.\s']", "", cells[i]).replace(",", ".") for i in commas + either}, None
     why = "may have a decimal mark or a thousands separator. Write 1234 or 1.2340, or save the file with commas."
-    return {}, (either[0], why) if either and not others else None
+    return {}, (either[0], why) if semicolons and either and not others else None
+
+
+def _from_spreadsheet(cells: Cells) -> Doubt:
+    if errors := [i for i, text in cells.items() if text in _ERRORS]:
+        return errors[0], "is an error of a spreadsheet. Mend or remove the row."
+    if all(_NUMBER.fullmatch(text) for text in cells.values()):
+        why = "may be an accountant's negative number. Write it with a minus sign in front, or without the marks."
+        return next(((i, why) for i, text in cells.items() if text[-1] in ")-"), None)
+    return None
+
+
+def _total(rows: Rows, texts: list[str | None]) -> Doubt:
+    if any(folded(cell).rstrip(":") in ("total", "grand_total") for cell in rows[len(rows) - 1].values()):
+        with contextlib.suppress(ValueError):
+            *numbers, last = (float(text or 0) for text in texts)
+            if len(numbers) > 1 and math.isclose(sum(numbers), last):
+                return len(numbers), "is the total of the rows above, and no answer. Remove the row."
+    return None

@@ -35,7 +35,7 @@ def read_table(name: str, text: str, tsv: bool = False) -> Rows:
         dialect["quoting"] = csv.QUOTE_NONE
     advice = f"Put double quotes around text that holds {dialect['delimiter']!r}."
     rows = table_rows(name, _records(name, text, dialect), advice)
-    return read_cells(rows, decimal_commas=dialect["delimiter"] == ";")
+    return read_cells(rows, semicolons=dialect["delimiter"] == ";")
 
 
 def table_rows(name: str, records: Iterator[Record], advice: str) -> Rows:
@@ -92,11 +92,13 @@ def _dialect(text: str) -> dict[str, Any]:
         top: list[Record] = []
         with contextlib.suppress(InputError):
             top.extend(itertools.islice(_records("", text[:65536], {"delimiter": delimiter, "strict": False}), _TOP))
-        line, cells = top[find_header(top)] if top else (0, [])
+        first = find_header(top) if top else 0
+        line, cells = top[first] if top else (0, [])
         if len(cells) > 1 or delimiter == "\0":
             usual = has_usual_name(cells)
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            rank = (usual, usual or _width(cells) > 1, -line, len(cells))
+            has_rows = not first or {len(row) for _, row in top[first + 1 : first + 4]} == {len(cells)}
+            rank = (usual, usual or (_width(cells) > 1 and has_rows), -line, len(cells))
             choices.append((rank, {"delimiter": delimiter, "skipinitialspace": spaced}))
     return max(choices, key=lambda choice: choice[0])[1]
 

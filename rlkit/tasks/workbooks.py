@@ -54,12 +54,11 @@ def _rows(name: str, sheet: Sheet, formulas: Sheet) -> Rows:
     rows = table_rows(name, (record for record in records if "".join(record[1]).strip()), "Name each column.")
     for index, row in enumerate(rows):
         for cell in sheet[rows.line(index)]:
-            is_date = isinstance(cell.value, datetime.date) and "y" not in cell.number_format.lower()
-            if is_date or cell.data_type == "e":
-                what = "a date, which is what Excel makes of 1/2. Format the column as text" if is_date else "an error"
+            if isinstance(cell.value, datetime.date) and "y" not in cell.number_format.lower():
                 for column in (column for column, text in row.items() if text == _text(cell)):
-                    rows.doubt(column, index, f"{_text(cell)} is {what}. Type the cell again.")
-    return read_cells(rows, decimal_commas=False)
+                    why = "is a date, which is what Excel makes of 1/2. Format the column as text, and type it again."
+                    rows.doubt(column, index, f"{_text(cell)} {why}")
+    return read_cells(rows)
 
 
 def _check_formulas(name: str, sheet: Sheet, formulas: Sheet) -> None:

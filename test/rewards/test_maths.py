@@ -132,6 +132,7 @@ SAME = [
     (r"3 \text{ cm}, 4 \text{ cm}", "3, 4"),
     (r"12^{\text{th}}", "12"),
     ("3rd", "3"),
+    ("－３．５", "-7/2"),
     ("18 eggs", r"18 \text{ (children's) T-shirts}"),
     ("60 mph", r"60 \text{ miles per hour}"),
     (r"\frac{1}{2}mg", r"\frac{mg}{2}"),

@@ -4,6 +4,7 @@ import pytest
 
 from rlkit.errors import InputError
 from rlkit.tasks.mixture import Mixture
+from rlkit.tasks.task import report_rewards
 from rlkit.tasks.tasks import Tasks
 
 
@@ -37,3 +38,30 @@ def test_nested_mixtures_keep_both_names():
 def test_bad_weights_are_refused(weights):
     with pytest.raises(InputError, match="weight"):
         mixture(weights)
+
+
+class Listening(Tasks):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.given, self.heard = [], []
+
+    def draw(self):
+        self.given.append(super().draw())
+        return self.given[-1]
+
+    def observe(self, task, rewards):
+        self.heard.append((task, rewards))
+
+
+def test_each_source_hears_of_its_own_tasks_as_it_gave_them():
+    inner, outer = Listening(["a", "b"]), Listening(["c", "d"])
+    source = Mixture({"x": Mixture({"y": inner, "deaf": Tasks(["e"])}), "z": outer})
+    tasks = [source.draw() for _ in range(60)]
+    for task in reversed(tasks):
+        report_rewards(source, task, (ord(task.prompt), 0.5))
+    for part in inner, outer:
+        assert part.given and part.heard[::-1] == [(task, [ord(task.prompt), 0.5]) for task in part.given]
+    keys = {"a": "x/y/0", "b": "x/y/1", "c": "z/0", "d": "z/1", "e": "x/deaf/0"}
+    assert {(task.prompt, task.key) for task in tasks} == {(task.prompt, task.key) for task in source} == keys.items()
+    with pytest.raises(InputError, match="not drawn from this mixture"):
+        source.observe(inner.given[0], [1.0])

@@ -147,3 +147,16 @@ def test_a_prompt_can_be_optional_without_an_env():
 def test_an_env_is_given_as_what_makes_it():
     with pytest.raises(InputError, match="such as its class"):
         Tasks(["go"], env=object())
+
+
+@pytest.mark.parametrize("kind", ["list", "finite generator", "finite generator function"])
+def test_a_row_keeps_its_key_in_every_epoch_and_after_resuming(kind):
+    first, resumed = Tasks(SOURCES[kind]()), Tasks(SOURCES[kind]())
+    seen = [first.draw() for _ in range(47)]
+    resumed.load_state_dict(first.state_dict())
+    seen += [*(resumed.draw() for _ in range(20)), *first]
+    assert len({(task.key, task.prompt) for task in seen}) == len({task.key for task in seen}) == len(ROWS)
+
+
+def test_rows_with_the_same_text_have_their_own_keys():
+    assert len({task.key for task in Tasks(["q", "q"])}) == 2
