@@ -71,7 +71,7 @@ def _trl(seed: int, case: Any, curve: Curve) -> None:
     import transformers
     import trl
 
-    from rlkit.collectors.chat import as_messages
+    from rlkit.chat import as_messages
     from rlkit.envs.builtin.arithmetic import arithmetic, right_number
 
     source = arithmetic(seed=seed)

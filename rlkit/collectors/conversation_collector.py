@@ -10,16 +10,18 @@ from typing import Any, Self
 
 from tensordict import TensorDict
 
-from rlkit.collectors.chat import Chat, as_messages
-from rlkit.collectors.conversations import Conversation, Conversations
-from rlkit.collectors.replies import Replies, as_reply
-from rlkit.collectors.transcript import Tokens
+from rlkit.chat import Renderer, as_messages
+from rlkit.collectors.conversations import Conversation, Conversations, is_trained
+from rlkit.collectors.transcript import Tokens, Transcript
 from rlkit.data import from_rows
+from rlkit.envs import Message, Prompt
 from rlkit.errors import InputError, expect
 
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPPED = 1000
+_HELD_OUT_TOKENS = 65_536
+"""The most tokens, with padding, in one of ``batches``."""
 
 
 class ConversationCollector:
@@ -59,10 +61,13 @@ class ConversationCollector:
             raise InputError("A reward model is given no system_prompt, raw_prompts or chat_template_kwargs.")
         self.conversations, self.prompts_per_step = conversations, prompts_per_step
         self.max_length, self.whole_texts = max_length, whole_texts
-        self._replies = Replies(Chat(tokenizer, raw_prompts, chat_template_kwargs), system_prompt)
-        self._raw_replies = Replies(Chat(tokenizer, raw=True), system_prompt)
+        self.system_prompt = system_prompt
+        self._renderer = Renderer(tokenizer, raw_prompts, chat_template_kwargs)
+        self._raw_renderer = Renderer(tokenizer, raw=True)
         self.metrics = {"prompts/skipped": 0.0}
         self._too_long = ""
+        for example in conversations.examples:  # What the template cannot show stops the run now.
+            self._sides(example)
 
     def __iter__(self) -> Self:
         return self
@@ -81,11 +86,16 @@ class ConversationCollector:
 
     def once(self, limit: int | None = None) -> TensorDict:
         """The first ``limit`` conversations, or all, in their own order and as one batch: a held-out set."""
-        self.metrics = {"prompts/skipped": 0.0}
-        rows = [row for one in itertools.islice(self.conversations, limit) for row in self._rows(one)]
-        if not rows:
-            raise self._all_too_long()
-        return from_rows(rows)
+        return from_rows([row for rows in self._first(limit) for row in rows])
+
+    def batches(self, limit: int | None = None) -> list[TensorDict]:
+        """The conversations of ``once``, in batches of similar lengths, which need little padding."""
+        batches: list[list[dict[str, Any]]] = []
+        for rows in sorted(self._first(limit), key=_longest):
+            if not batches or (len(batches[-1]) + len(rows)) * _longest(rows) > _HELD_OUT_TOKENS:
+                batches.append([])
+            batches[-1] += rows
+        return [from_rows(rows) for rows in batches]
 
     def state_dict(self) -> dict[str, Any]:
         return self.conversations.state_dict()
@@ -93,19 +103,19 @@ class ConversationCollector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.conversations.load_state_dict(state)
 
+    def _first(self, limit: int | None) -> list[list[dict[str, Any]]]:
+        self.metrics = {"prompts/skipped": 0.0}
+        groups = [rows for one in itertools.islice(self.conversations, limit) if (rows := self._rows(one))]
+        if not groups:
+            raise self._all_too_long()
+        return groups
+
     def _all_too_long(self) -> InputError:
         return InputError(f"Every conversation is too long: {self._too_long}. See --max_length.")
 
     def _rows(self, one: Conversation) -> list[dict[str, Any]]:
         """Empty if it is too long."""
-        replies = self._raw_replies if one.raw else self._replies
-        try:
-            if self.whole_texts:
-                sides = self._whole(one)
-            else:
-                sides = [replies.rows(one.prompt, completion, one.tools) for completion in one.completions]
-        except InputError as error:
-            raise InputError(f"{one.origin}: {error}") from None
+        sides = self._sides(one)
         length = max(len(tokens["id"]) for side in sides for tokens in side)
         if self.max_length and length > self.max_length:
             known = bool(self._too_long)
@@ -121,14 +131,45 @@ class ConversationCollector:
             for part, tokens in enumerate(side)
         ]
 
+    def _sides(self, one: Conversation) -> list[list[Tokens]]:
+        try:
+            return self._whole(one) if self.whole_texts else [self._played(one, side) for side in one.completions]
+        except InputError as error:
+            raise InputError(f"{one.origin}: {error}") from None
+
+    def _played(self, one: Conversation, completion: Prompt) -> list[Tokens]:
+        """Each turn gets the context that it would be sampled in: one row, unless the template rewrites turns."""
+        renderer = self._raw_renderer if one.raw else self._renderer
+        transcript = Transcript(renderer, one.prompt, one.system_prompt or self.system_prompt, one.tools)
+        turns = renderer.template.one_call_a_turn(_as_reply(completion))
+        while not is_trained(turns[-1]):
+            turns.pop()
+        for is_reply, run in itertools.groupby(turns, lambda message: message["role"] == "assistant"):
+            messages = list(run)
+            if not is_reply:
+                transcript.add_messages(messages)
+            elif len(messages) > 1:
+                raise InputError("two assistant messages follow each other. Join them into one.")
+            else:
+                transcript.add_stored(messages[0], is_trained(messages[0]))
+        return transcript.token_rows()
+
     def _whole(self, one: Conversation) -> list[list[Tokens]]:
         """``sampled`` marks where the sides differ."""
-        chat = self._replies.chat
+        renderer = self._renderer
         texts = [
-            chat.encode(one.prompt + completion, True)
+            renderer.encode(one.prompt + completion, True)
             if isinstance(one.prompt, str) and isinstance(completion, str)
-            else chat.encode(chat.render([*as_messages(one.prompt), *as_reply(completion)], to_continue=False))
+            else renderer.encode(renderer.text([*as_messages(one.prompt), *_as_reply(completion)]))
             for completion in one.completions
         ]
         start = max(1, len(os.path.commonprefix(texts)))  # type: ignore[arg-type]  # noqa: RUF071
         return [[{"id": ids, "sampled": [i >= start for i in range(len(ids))]}] for ids in texts]
+
+
+def _as_reply(completion: Prompt) -> list[Message]:
+    return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+
+
+def _longest(rows: list[dict[str, Any]]) -> int:
+    return max(len(row["tokens"]["id"]) for row in rows)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlkit.collectors.chat import Tools, as_messages
+from rlkit.chat import Tools, split_reasoning
+from rlkit.chat.messages import standard
 from rlkit.envs import Message, Prompt, Task, Tasks
 from rlkit.errors import InputError
+from rlkit.tasks.layouts import trl_columns
 from rlkit.tasks.messages import prompt_fault
 from rlkit.tasks.sources import Source
+
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+"""With which OpenAI's format, Axolotl's and ms-swift's mark a reply as context only."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,9 @@ class Conversation:
     Attributes:
         id: The number of the draw.
         prompt: Context alone: assistant messages in it are not trained on.
-        completions: One, or the chosen and then the rejected one.
+        completions: One, or the chosen and then the rejected one. A reply with a ``weight`` of 0 is not trained.
         tools: The schemas of the tools.
+        system_prompt: The row's own.
         raw: The prompt is the start of a text, and no message.
         origin: The file and the line.
     """
@@ -32,8 +37,18 @@ class Conversation:
     prompt: Prompt
     completions: tuple[Prompt, ...]
     tools: Tools | None
+    system_prompt: str | None
     raw: bool
     origin: str
+
+    @property
+    def kinds(self) -> set[tuple[Any, ...]]:
+        """What its messages ask of a chat template."""
+        messages = [m for part in (self.prompt, *self.completions) if not isinstance(part, str) for m in part]
+        return {(type(self.prompt), self.raw, bool(self.tools))} | {
+            (before["role"], m["role"], min(len(m.get("tool_calls", ())), 2), bool(split_reasoning(m)[0]))
+            for before, m in zip([{"role": None}, *messages], messages, strict=False)
+        }
 
 
 class Conversations:
@@ -45,6 +60,9 @@ class Conversations:
         pairs: A row has ``chosen`` and ``rejected`` instead. Without ``prompt``, that is the start that they share.
         columns: New names for columns, as ``{"old": "new"}``.
         options: For ``Tasks``: ``prompt_column``, ``split``, ``shuffle`` and ``seed``.
+
+    Attributes:
+        examples: For each kind of message in a file, the first conversation that has one.
     """
 
     def __init__(
@@ -53,7 +71,12 @@ class Conversations:
         self.pairs = pairs
         self._tasks = Tasks(source, prompt_optional=True, columns=columns, **options)
         self.size = self._tasks.size
-        for _ in self:
+        self.examples: list[Conversation] = []
+        seen: set[tuple[Any, ...]] = set()
+        for conversation in self:
+            if new := conversation.kinds - seen:
+                self.examples.append(conversation)
+                seen |= new
             if self.size is None:
                 break
 
@@ -71,13 +94,22 @@ class Conversations:
         self._tasks.load_state_dict(state)
 
     def _read(self, task: Task) -> Conversation:
-        row = {str(name).strip().casefold(): value for name, value in task.row.items() if value is not None}
         try:
-            prompt, completions = (_pair if self.pairs else _single)(task.prompt, row)
+            prompt, completions = (_pair if self.pairs else _single)(task.prompt, trl_columns(task.row))
+            if not prompt:
+                raise InputError('"chosen" and "rejected" do not start alike, so they have no prompt. Add a "prompt".')
+            for completion in completions:
+                if not isinstance(completion, str) and not any(map(is_trained, completion)):
+                    raise InputError("every reply has a weight of 0, so none is trained. Mend or remove the row.")
             raw = isinstance(prompt, str) and not task.prompt
-            return Conversation(task.id, prompt, completions, _tools(row.get("tools")), raw, task.origin)
+            prompt = prompt if isinstance(prompt, str) else [standard(message) for message in prompt]
+            return Conversation(task.id, prompt, completions, task.tools, task.system_prompt, raw, task.origin)
         except InputError as error:
             raise InputError(f"{task.origin}: {error}") from None
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
 def _single(prompt: Prompt | None, row: dict[str, Any]) -> tuple[Prompt, tuple[Prompt, ...]]:
@@ -130,39 +162,17 @@ def _checked(row: dict[str, Any], name: str) -> Any:
         return str(value)
     if fault := prompt_fault(value):
         raise InputError(f'"{name}" {fault}. Mend or remove the row.')
-    return value if isinstance(value, str) else [_message(message, name) for message in as_messages(value)]
+    return value if isinstance(value, str) else [_message(message, name) for message in value]
 
 
 def _message(message: Message, name: str) -> Message:
-    """Arrow gives every message the keys of all, and OpenAI's format has a call's arguments as JSON text."""
-    message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-    if calls := message.pop("tool_calls", None):
-        try:
-            functions = [call.get("function", call) for call in calls]
-            message["tool_calls"] = [
-                ({"id": call["id"]} if call.get("id") else {})
-                | {
-                    "type": "function",
-                    "function": {"name": f["name"], "arguments": {**_json(f.get("arguments") or {})}},
-                }
-                for call, f in zip(calls, functions, strict=True)
-            ]
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise InputError(
-                f'a tool call in "{name}" is not {{"function": {{"name": ..., "arguments": {{...}}}}}}: {calls!r:.80}.'
-            ) from None
-    return message
-
-
-def _tools(value: Any) -> Tools | None:
-    try:
-        return [{**tool} for tool in _json(value or [])] or None
-    except (TypeError, ValueError):
-        raise InputError(f'"tools" must be a list of JSON schemas, not {value!r:.80}.') from None
-
-
-def _json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+    message = standard(message)
+    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
+    if message["role"] != "assistant":
+        return message
+    if any(weight not in (0, 1) for weight in weights):
+        raise InputError(f'a reply in "{name}" has the weight {weights[0]!r:.20}. It must be 0 or 1.')
+    return message if all(weights) else message | {"weight": 0}
 
 
 def _missing(wanted: str, prompt: Prompt | None, row: dict[str, Any]) -> InputError:

@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rlkit.chat.reasoning import has_one_thought
 from rlkit.errors import InputError
+from rlkit.rewards.references import references
 from rlkit.rewards.reward import RewardFunction
-from rlkit.rewards.text import Completion, completion_text, references, replies
+from rlkit.rewards.text import Completion, completion_text, replies
 
 
 def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **kwargs: Any) -> list[float | None]:
@@ -19,11 +21,7 @@ def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **kwar
 
 def think_format(completions: Sequence[Completion], **kwargs: Any) -> list[float]:
     """1 for one ``<think>`` block with text in it, and then a reply. The prompt may have opened the block."""
-    scores = []
-    for completion in completions:
-        thought, _, reply = completion_text(completion).strip().removeprefix("<think>").partition("</think>")
-        scores.append(float(bool(thought.strip() and reply.strip()) and not re.search("</?think>", thought + reply)))
-    return scores
+    return [float(has_one_thought(completion_text(completion))) for completion in completions]
 
 
 def regex_format(pattern: str) -> RewardFunction:

@@ -5,12 +5,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlkit import background
-from rlkit.collectors.chat import Chat
+from rlkit import InputError, background
+from rlkit.chat import MALFORMED, Renderer
 from rlkit.collectors.transcript import Transcript
 from rlkit.engines import Generation
 from rlkit.envs import TOOLS, ToolEnv
-from rlkit.envs.tools.tool_env import MALFORMED
 
 GENERATE = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 PLAIN = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}" + GENERATE
@@ -21,11 +20,12 @@ ALTERNATING = (
 NATIVE = (
     "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}"
-    "{% if m.tool_calls | length > 1 %}{{ raise_exception('One call at a time') }}{% endif %}"
     "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}</s>{% endfor %}" + GENERATE
 )
+ONE_CALL = NATIVE.replace("{% for c", "{{ raise_exception('One call') if m.tool_calls | length > 1 }}{% for c")
 RESULTS_NEED_CALLS = (
-    "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}"
+    "{% for m in messages %}"
+    "{% if m.role == 'tool' and not (loop.previtem.tool_calls or loop.previtem.role == 'tool') %}"
     "{{ raise_exception('No call') }}{% endif %}{% endfor %}" + NATIVE
 )
 RESPONSE_TEMPLATE = {
@@ -54,7 +54,7 @@ def chat_of(template, special=(), response_template=None):
     bytewise = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     bytewise.add_special_tokens(["<s>", "</s>", *special])
-    return Chat(
+    return Renderer(
         PreTrainedTokenizerFast(
             tokenizer_object=bytewise, eos_token="</s>", chat_template=template, response_template=response_template
         )
@@ -80,7 +80,7 @@ def play(chat, said, prompt=(USER,)):
 
 def assert_next_turn_extends_this_one(chat, prompt=(USER,), start="  Let me see."):
     odd = start + '<tool_call>{"arguments":{"expression":"6*7"},  "name":"calculator"}</tool_call> ' + HERMES
-    before, after = (chat.decode(make(chat, odd, prompt).ids) for make in (say, play))
+    before, after = (chat.tokenizer.decode(make(chat, odd, prompt).ids) for make in (say, play))
     assert "calculator" in before.partition(odd)[0]
     assert after.startswith(before)
     assert after[len(before) :].count("42") == 2
@@ -110,22 +110,22 @@ def test_a_call_inside_reasoning_is_a_thought_where_the_tags_are_special_tokens(
 def test_smollm2_which_ignores_tools_is_told_of_them():
     from transformers import AutoTokenizer
 
-    chat = Chat(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    assert not chat.tool_format.native
+    chat = Renderer(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
     assert_next_turn_extends_this_one(chat)
 
 
 def test_a_template_that_renders_tools_gets_them_and_the_messages_as_they_are():
     stored = [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "42"}]
-    assert chat_of(NATIVE).tool_format.present(stored, ENV.tools) == (stored, {"tools": ENV.tools})
+    chat = chat_of(NATIVE)
+    assert chat.text(stored, ENV.tools) == chat.tokenizer.apply_chat_template(stored, ENV.tools, tokenize=False)
 
 
 def test_stored_calls_are_written_as_they_are_read_and_the_system_prompt_stays():
     chat = chat_of(PLAIN)
     stored = [{"role": "system", "content": "Be brief."}, USER, {"role": "assistant", "tool_calls": [CALL]}]
-    (system, _, assistant), kwargs = chat.tool_format.present(stored, ENV.tools)
-    assert system["content"].startswith("Be brief.\n\nTools:") and kwargs == {}
-    assert parse(chat, assistant["content"])["tool_calls"] == [CALL]
+    system, _, assistant, _ = chat.render([*stored, USER], ENV.tools).text.split("</s>", 3)
+    assert system.startswith("<s>system\nBe brief.\n\nTools:")
+    assert parse(chat, assistant.removeprefix("<s>assistant\n"))["tool_calls"] == [CALL]
 
 
 @pytest.mark.parametrize(
@@ -162,16 +162,34 @@ def test_arguments_may_contain_the_tags():
 def test_a_malformed_call_is_answered_with_an_error(body):
     own = chat_of(RESULTS_NEED_CALLS, response_template=RESPONSE_TEMPLATE)
     for chat, said in [(chat_of(PLAIN), f"<tool_call>{body}</tool_call>"), (own, f"<call>{body}</call>")]:
-        shown = chat.decode(play(chat, said).ids)
+        shown = chat.tokenizer.decode(play(chat, said).ids)
         assert said in shown and "Error: Malformed tool call." in shown
 
 
-def test_the_tokenizers_own_parser_is_used_where_it_has_one():
-    chat = chat_of(NATIVE, ["<call>", "</call>"], RESPONSE_TEMPLATE)
+def test_the_format_of_calls_is_learnt_from_the_template():
+    chat = chat_of(ONE_CALL, ["<call>", "</call>"])
     assert parse(chat, OWN) == {"role": "assistant", "content": "", "tool_calls": [CALL]}
     assert parse(chat, "42") == {"role": "assistant", "content": "42"}
-    assert chat.decode(play(chat, OWN).ids).startswith(f"{chat.render([USER], ENV.tools)}{OWN}</s><s>tool\n42")
-    assert "One call at a time" in parse(chat, OWN * 2)[MALFORMED]
+    shown = chat.tokenizer.decode(play(chat, OWN).ids)
+    assert shown.startswith(f"{chat.render([USER], ENV.tools).text}{OWN}</s><s>tool\n42")
+    assert "one call at a time" in parse(chat, OWN * 2)[MALFORMED]
+
+
+def test_a_template_that_lists_tools_and_writes_no_calls_needs_the_tokenizers_own_parser():
+    template = "{{ tools | tojson if tools }}" + PLAIN
+    with pytest.raises(InputError, match="never shows how a call is written"):
+        say(chat_of(template), OWN)
+    chat = chat_of(template, ["<call>", "</call>"], RESPONSE_TEMPLATE)
+    assert parse(chat, OWN) == {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    assert f"{OWN}</s><s>tool\n42" in chat.tokenizer.decode(play(chat, OWN).ids)
+
+
+def test_a_template_whose_calls_cannot_be_read_back_is_refused_before_any_is_sampled():
+    chat = chat_of(NATIVE.replace("c.function | tojson", "c.function.name ~ c.function.arguments.values() | join"))
+    chat.render([USER])
+    for _ in range(2):
+        with pytest.raises(InputError, match="a tool call cannot be read back"):
+            chat.render([USER], ENV.tools)
 
 
 @pytest.mark.parametrize("said, response_template", [(HERMES, None), (OWN, RESPONSE_TEMPLATE)], ids=["json", "own"])

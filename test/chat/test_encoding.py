@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlkit.collectors.chat import Chat
+from rlkit.chat import Renderer
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +11,7 @@ def chat():
     spaced = Tokenizer(models.BPE({x: i for i, x in enumerate(["▁", "a", "b", "▁a", "ab"])}, [("▁", "a"), ("a", "b")]))
     spaced.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     spaced.add_special_tokens(["</s>"])
-    return Chat(PreTrainedTokenizerFast(tokenizer_object=spaced))
+    return Renderer(PreTrainedTokenizerFast(tokenizer_object=spaced))
 
 
 @pytest.mark.parametrize("context", ["b", "b</s>", "ab ab" * 99, "a b</s>" * 99], ids=range(4))

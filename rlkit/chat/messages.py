@@ -1,0 +1,72 @@
+"""One form of a message, from the forms in which data sets and clients have it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlkit.errors import InputError
+
+Message = dict[str, Any]
+Tools = Sequence[dict[str, Any]]
+
+MALFORMED = "tool_call_error"
+"""The key of an assistant message that says why its tool call could not be read."""
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+CALL_SHAPE = '{"name": ..., "arguments": {...}}'
+
+
+def as_messages(prompt: str | Sequence[Message], system_prompt: str | None = None) -> list[Message]:
+    """A string is one user message. ``system_prompt`` goes first, unless the prompt has its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(m) for m in prompt]
+    if system_prompt and not (messages and messages[0]["role"] in ("system", "developer")):
+        messages.insert(0, {"role": "system", "content": system_prompt})
+    return messages
+
+
+def standard(message: Mapping[str, Any]) -> Message:
+    """A copy with a string as ``content``, any separate reasoning as ``reasoning_content``, and decoded arguments."""
+    result = {key: value for key, value in message.items() if value is not None}
+    thoughts = [thought for key in REASONING_KEYS if (thought := result.pop(key, None))][:1]
+    content = result.get("content", "")
+    parts = [*content] if isinstance(content, list) else [content]
+    parts += [{"type": key} for key in ("image", "images", "audio") if result.get(key)]
+    result["content"] = ""
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind is None:
+            result["content"] += part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
+        elif kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
+            result["content"] += part["text"]
+        elif kind in REASONING_KEYS and isinstance(thought := part.get(kind) or part.get("text"), str):
+            thoughts.append(thought)
+        else:
+            raise InputError(f"A {result['role']} message has a part of type {kind!r:.40}. Only text is supported.")
+    if thoughts:
+        result["reasoning_content"] = "".join(map(str, thoughts))
+    if result["role"] == "function":  # With function_call, this is OpenAI's older format.
+        result["role"] = "tool"
+    older = result.pop("function_call", None)
+    if calls := result.pop("tool_calls", None) or (older and [older]):
+        try:
+            result["tool_calls"] = [standard_call(call) for call in calls]
+        except (TypeError, ValueError):
+            raise InputError(f'a tool call is not {{"function": {CALL_SHAPE}}}: {calls!r:.80}.') from None
+    return result
+
+
+def standard_call(call: Any) -> dict[str, Any]:
+    """``{"type", "function": {"name", "arguments"}}``, with its ``id`` if it has one. Raises ``ValueError``."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"Expecting {CALL_SHAPE}")
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("The arguments must be a JSON object")
+    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    result |= {"id": str(call["id"])} if call.get("id") else {}
+    json.dumps(result, ensure_ascii=False).encode()  # JSON can escape half a surrogate pair; no tokenizer takes it.
+    return result
