@@ -33,17 +33,14 @@ def read_cells(rows: Rows, semicolons: bool = False) -> Rows:
         texts, is_text = rows.column(column), folded(column) in TEXT_COLUMNS
         changed, doubt = _containers(texts, is_text)
         if not (is_text or changed or doubt):
-            odd = {i: text.strip() for i, text in enumerate(texts) if text and not _is_whole(text)}
+            odd = {i: text.strip() for i, text in enumerate(texts) if text and not text.isdecimal()}
+            odd = {i: text for i, text in odd.items() if text and not text.removeprefix("-").isdecimal()}
             changed, doubt = _decimals(odd, semicolons)
             doubt = doubt or _from_spreadsheet(odd) or _total(rows, texts)
         rows.replace(column, changed)
         if doubt:
             rows.doubt(column, doubt[0], f"{texts[doubt[0]]!r:.60} {doubt[1]}")
     return rows
-
-
-def _is_whole(text: str) -> bool:
-    return text.isdecimal() or (text.strip().removeprefix("-") or "0").isdecimal()
 
 
 def _containers(texts: list[str | None], is_text: bool) -> tuple[Cells, Doubt]:

@@ -50,6 +50,7 @@ def table_rows(name: str, records: Iterator[Record], advice: str) -> Rows:
         raise InputError(f'{name}, line {start}: two columns are named "{twice[0]}". Rename one.')
     width = _width(header)
     names = [folded(column) for column in header[:width]]
+    last_word = names[-1].rpartition("_")[2]
     rows: list[dict[str, Any]] = []
     lines = []
     for line, cells in itertools.chain(top[first + 1 :], records):
@@ -57,7 +58,7 @@ def table_rows(name: str, records: Iterator[Record], advice: str) -> Rows:
             raise InputError(
                 f"{name}, line {line}: {len(cells)} cells under the {width} names on line {start}. {advice}"
             )
-        may_be_header = len(cells) >= width and len(cells[width - 1]) <= len(names[-1]) + 4
+        may_be_header = len(cells) >= width and last_word in cells[width - 1].casefold()
         if may_be_header and all(folded(cell.strip('\ufeff"')) == n for cell, n in zip(cells, names, strict=False)):
             continue
         row = dict(zip(header, cells, strict=False))

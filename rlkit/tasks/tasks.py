@@ -110,18 +110,21 @@ class Tasks:
         return task
 
     def state_dict(self) -> dict[str, Any]:
-        data = self.rows.fingerprint if isinstance(self.rows, Rows) else list(self.rows.columns)
-        return {"draws": self.draws, "rows": self.size, "data": data, "seed": self.seed, "shuffle": self.shuffle}
+        return {"draws": self.draws} | self._identity()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        now = self.state_dict()
-        del now["draws"]
+        now = self._identity()
         if changed := [f"{key} was {state.get(key)}, is {now[key]}" for key in now if state.get(key) != now[key]]:
             raise InputError(
                 f"{self.rows.name} has changed since its position was saved ({'; '.join(changed)}). "
                 "Put it back as it was, or start a new run."
             )
         self.draws = state["draws"]
+
+    def _identity(self) -> dict[str, Any]:
+        """What must be the same for a position to mean the same."""
+        data = self.rows.fingerprint if isinstance(self.rows, Rows) else list(self.rows.columns)
+        return {"rows": self.size, "data": data, "seed": self.seed, "shuffle": self.shuffle}
 
     def _task(self, number: int, index: int, values: Row) -> Task:
         prompt, system, tools = copy.deepcopy(self._prompt(index, values))
