@@ -19,6 +19,7 @@ Cells = dict[int, Any]
 """By the row's index."""
 Doubt = tuple[int, str] | None
 
+_WHOLE = re.compile(r"[-+−]?\d+(?:[\s']\d{3})*")
 _COMMA = re.compile(r"[-+−]?(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f']\d{3})+),\d+(?:[eE][-+]?\d+| ?%)?")
 _POINT = re.compile(r"[-+−]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)\.\d+(?:[eE][-+]?\d+| ?%)?|[1-9]\d{0,2}(?:,\d{3}){2,}")
 _EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
@@ -34,7 +35,7 @@ def read_cells(rows: Rows, semicolons: bool = False) -> Rows:
         changed, doubt = _containers(texts, is_text)
         if not (is_text or changed or doubt):
             odd = {i: text.strip() for i, text in enumerate(texts) if text and not text.isdecimal()}
-            odd = {i: text for i, text in odd.items() if text and not text.removeprefix("-").isdecimal()}
+            odd = {i: text for i, text in odd.items() if text and not _WHOLE.fullmatch(text)}
             changed, doubt = _decimals(odd, semicolons)
             doubt = doubt or _from_spreadsheet(odd) or _total(rows, texts)
         rows.replace(column, changed)

@@ -122,7 +122,7 @@ def test_an_answer_that_can_be_read_in_two_ways_is_refused_with_the_reason(file,
 
 def test_a_comma_in_a_column_of_numbers_is_in_doubt_without_semicolons(file):
     with pytest.raises(InputError, match="a decimal or a list"):
-        Tasks(file("prompt\tanswer\nq\t3,5\nq\t7\n", "a.tsv"), [math_answer])
+        Tasks(file("prompt\tanswer\nq\t3,5\nq\t-7\nq\t1\u00a0250\n", "a.tsv"), [math_answer])
     for cells in ["3,5", "x^2"], ["1,250", "7"], ["1.250", "7"]:
         tasks = Tasks(file("prompt\tanswer\nq\t{}\nq\t{}\n".format(*cells), "a.tsv"), [math_answer])
         assert [task.row["answer"] for task in tasks] == cells
