@@ -12,9 +12,32 @@ from rlkit.report.logs import Record, is_number, number_or_none
 from rlkit.report.thinning import spread
 
 MOST_POINTS = 500
+_ALWAYS_SHOWN = ("reward", "loss", "grad_norm")
+"""Even if they were never finite."""
 
 Curve = dict[str, list[Any]]
 """``step`` and ``value`` and, for a band around them, ``low`` and ``high``. ``None`` is a gap."""
+
+
+def with_zero_shares(records: Sequence[Record]) -> list[Record]:
+    """A stop reason, or a mixture's source, that a step does not name had no episode in it."""
+    filled = [dict(record) for record in records]
+    for pattern in ("stop_reason/.+", "tasks/.+/share"):
+        names = [name for name in _names(records) if re.fullmatch(pattern, name)]
+        for record in filled:
+            if any(name in record for name in names):
+                record |= {name: 0 for name in names if name not in record}
+    return filled
+
+
+def last_values(records: Sequence[Record]) -> dict[str, Record]:
+    """Each metric's latest ``value``, and its ``step``. If that is not finite, the step since which it has not been."""
+    last: dict[str, Record] = {}
+    for record in records:
+        for name, value in record.items():
+            if is_number(value) or name not in last or last[name]["value"] is not None:
+                last[name] = {"step": record["step"], "value": value if is_number(value) else None}
+    return last
 
 
 def steps_per_point(records: Sequence[Record]) -> int:
@@ -80,7 +103,11 @@ def _names(records: Sequence[Record]) -> list[str]:
 
 
 def _with_values(curves: dict[str, Curve]) -> dict[str, Curve]:
-    return {name: curve for name, curve in curves.items() if any(value is not None for value in curve["value"])}
+    return {
+        name: curve
+        for name, curve in curves.items()
+        if name in _ALWAYS_SHOWN or any(value is not None for value in curve["value"])
+    }
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -136,3 +136,20 @@ def test_a_folder_that_cannot_be_read_says_why(tmp_path, name, content, cause):
     (write_run(tmp_path) / name).write_text(content)
     with pytest.raises(InputError, match=cause):
         read_run(tmp_path, BUDGET)
+
+
+def test_a_stop_reason_that_a_step_does_not_name_is_zero(tmp_path):
+    steps = [{"step": 1, "stop_reason/length": 0.88, "stop_reason/stop": 0.12}, {"step": 2, "stop_reason/stop": 1}]
+    run = read_run(write_run(tmp_path, steps, evaluations=steps), BUDGET)
+    for source in ("curves", "evaluation"):
+        assert run[source]["stop_reason/length"]["value"] == [0.88, 0]
+        assert run["last"][source]["stop_reason/length"] == {"step": 2, "value": 0}
+
+
+@pytest.mark.parametrize("steps", [30, 30_000])
+def test_the_last_value_is_the_last_steps_even_if_it_is_not_finite(steps, tmp_path):
+    metrics = [{"step": i, "a": i, "b": i if i <= steps - 10 else None, "loss": None} for i in range(1, steps + 1)]
+    run = read_run(write_run(tmp_path, metrics), BUDGET)
+    assert [tuple(run["last"]["curves"][name].values()) for name in run["curves"]] == [
+        *((steps, steps), (steps - 9, None), (1, None))
+    ]

@@ -162,3 +162,17 @@ def test_a_long_run_is_bounded_says_so_and_keeps_its_spike(visit, tmp_path):
     _, high, line = drawn(page, "grad_norm")[1]
     assert (max(high["y"]), len(line["y"])) == (99, 500)
     assert page.locator(".js-plotly-plot").count() < page.locator(".plot").count() / 2
+
+
+def test_the_page_shows_what_is_not_finite_or_not_scored_and_each_accuracy(visit, tmp_path):
+    metrics = [{"step": i, "reward": i if i <= 20 else None, "rewards/judge/missing": 0.875} for i in range(1, 31)]
+    metrics[4]["rare"] = 7
+    evaluation = {"step": 30, "reward": 1, "rewards/right/accuracy": 0.3, "unscored": 28, "episodes": 40}
+    page = visit(write_run(tmp_path, metrics, evaluations=[evaluation]))
+    chart = drawn(page, "Training reward")[0]
+    assert texts(chart, ".legend") == ["last: not finite since step 21"]
+    assert chart.locator(".plot").evaluate("plot => plot.layout.xaxis.range")[1] >= 30
+    assert texts(drawn(page, "Held-out accuracy: right")[0], ".legend") == ["last: 0.3"]
+    assert texts(drawn(page, "rare")[0], ".legend") == ["last: 7 at step 5"]
+    judge, held_out = texts(page, ".unscored")
+    assert '"judge" gave no score to 88%' in judge and "28 of 40 episodes were not scored" in held_out

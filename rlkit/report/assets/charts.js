@@ -10,14 +10,17 @@ const viewport = new IntersectionObserver((entries) => {
     undrawn.delete(target);
     const axis = { gridcolor: "#eef0f3", zerolinecolor: "#dfe3e8", automargin: true, exponentformat: "e" };
     const steps = unique(traces.flatMap((trace) => trace.x));
-    const short = Math.max(...steps) - Math.min(...steps) < 6;
+    const [first, last] = [Math.min(...steps), Math.max(...steps)];
+    const short = last - first < 6;
+    // Plotly would end the axis at the last finite value, and so hide a gap at the end.
+    const toTheEnd = traces.some((trace) => trace.y.at(-1) == null) && { range: [first - (last - first) / 50, last] };
     // Plotly gives a constant a range of ±1, in which a learning rate looks like 0.
     const values = unique(traces.flatMap((trace) => trace.y)).filter((value) => value != null);
     const constant = values.length === 1 && values[0] !== 0 && !traces.some((trace) => trace.error_y || trace.stackgroup);
     const layout = {
       margin: { l: 36, r: 10, t: 8, b: 30 },
       font: { size: 11, color: "#5f6b7a", family: "system-ui, Arial, sans-serif" },
-      xaxis: { ...axis, exponentformat: "none", title: { text: "step", standoff: 4 }, ...(short && { dtick: 1 }) },
+      xaxis: { ...axis, exponentformat: "none", title: { text: "step", standoff: 4 }, ...(short && { dtick: 1 }), ...toTheEnd },
       yaxis: { ...axis, ticklabelstandoff: 4, ...(constant && { range: [0, 2 * values[0]].sort((a, b) => a - b) }) },
       showlegend: false,
       hovermode: "x unified",
@@ -54,10 +57,13 @@ function metricChart(runs, source, name, title = name) {
     return [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${run.color}30` }, line];
   });
   const legend = shown.map((run) => {
-    const { value, low, high } = run[source].get(name);
-    const i = value.findLastIndex((x) => x != null);
-    const interval = source === "evaluation" && low?.[i] != null ? ` (${figure(low[i])} to ${figure(high[i])})` : "";
-    return swatch(run.color, `${runs.length > 1 ? `${run.name}:` : "last:"} ${figure(value[i])}${interval}`);
+    const { low, high } = run[source].get(name);
+    const { step, value } = run.last[source].get(name);
+    const label = runs.length > 1 ? `${run.name}:` : "last:";
+    if (value == null) return swatch(run.color, `${label} `, element("b", "not-finite", `not finite since step ${step}`));
+    const interval = source === "evaluation" && low?.at(-1) != null ? ` (${figure(low.at(-1))} to ${figure(high.at(-1))})` : "";
+    const when = step < run.last[source].get("step").value ? ` at step ${step}` : "";
+    return swatch(run.color, `${label} ${figure(value)}${interval}${when}`);
   });
   return shown.length > 0 && chart(title, traces, legend);
 }
@@ -81,9 +87,13 @@ function showHeadline(runs) {
   const headline = (source) => ["reward", "loss"].find((name) => runs.some((run) => run[source].has(name)));
   const [trained, held] = [headline("curves"), headline("evaluation")];
   const interval = runs.some((run) => run.evaluation.get(held)?.low) ? ", with its 95% interval" : "";
+  const heldOut = unique(runs.flatMap((run) => [...run.evaluation.keys()]));
+  const sameAsReward = (name) => runs.every(({ evaluation }) => `${evaluation.get(name)?.value}` === `${evaluation.get("reward")?.value}`);
   const charts = [
     metricChart(runs, "curves", trained, `Training ${trained}`),
     metricChart(runs, "evaluation", held, `Held-out ${held}${interval}`),
+    ...heldOut.filter((name) => /^(sets\/[^/]+\/)?rewards\/.+\/accuracy$/.test(name) && !sameAsReward(name))
+      .map((name) => metricChart(runs, "evaluation", name, `Held-out accuracy: ${name.replace(/^sets\/|rewards\/|\/accuracy$/g, "")}`)),
     ...runs.map((run) => timeChart(runs, run)),
   ];
   byId("headline").append(...charts.filter(Boolean));

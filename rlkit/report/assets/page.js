@@ -4,6 +4,7 @@ function showRun(run) {
   return element("div", "",
     element("div", "run", swatch(run.color, element("b", "", run.name)), quiet(facts)),
     run.thinned.length > 0 && element("p", "note thinned", `Thinned to keep this page quick. ${run.thinned.join(" ")}`),
+    run.unscored.map((text) => element("p", "note unscored", text)),
     run.damaged.map((text) => element("p", "note damaged", text)));
 }
 
@@ -24,6 +25,7 @@ report.runs.forEach((run, number) => {
   run.color = colorOf(number);
   // Maps, because a metric may be called "constructor".
   for (const key of ["curves", "evaluation", "config"]) run[key] = new Map(Object.entries(run[key]));
+  for (const key of ["curves", "evaluation"]) run.last[key] = new Map(Object.entries(run.last[key]));
 });
 document.title = `${report.runs.map((run) => run.name).join(", ")} · rlkit report`;
 byId("made").textContent = `As of ${report.made}`;
