@@ -65,6 +65,7 @@ nav:
       - offline.md
   - Runs:
       - runs.md
+      - evaluation.md
       - metrics.md
       - report.md
       - loggers.md

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensordict import TensorDict
@@ -14,17 +12,17 @@ from tensordict import TensorDict
 from rlkit.collectors.player import Player
 from rlkit.collectors.rollout import make_rollout
 from rlkit.collectors.tally import Tally
-from rlkit.data import from_rows, group_rewards
+from rlkit.data import from_rows
 from rlkit.engines import Engine
 from rlkit.envs import Task
 from rlkit.errors import InputError, expect
 from rlkit.random_state import keeping_random_state
 from rlkit.training.metrics import batch_metrics
+from rlkit.training.scores import Ranges, held_out_scores
 
 Evaluate = Callable[[], tuple[dict[str, float], TensorDict | None]]
 """Gives the metrics of the model as it is now and, if it sampled, the episodes."""
 
-_Z = statistics.NormalDist().inv_cdf(0.975)
 _EPISODES_AT_ONCE = 1024
 _MOST_STREAMED = 100_000
 
@@ -46,12 +44,14 @@ class Evaluator:
         for task in self.tasks:
             expect(task, "rubric", "each task to come from rlkit.Tasks(data, rewards)")
         self.player = Player(engine, make_rollout(**{"num_generations": 1} | settings))
+        self._ranges: Ranges = {}
 
     def __call__(self) -> tuple[dict[str, float], TensorDict]:
         """The metrics, and the episodes as a batch.
 
-        ``reward_low`` and ``reward_high`` bound a 95% interval over tasks. ``pass@k`` is the unbiased estimate
-        that one of k episodes gets a reward of at least 1.
+        ``reward_low`` and ``reward_high`` bound a 95% interval over tasks. ``rewards/<name>/pass@k`` is the unbiased
+        estimate that one of k episodes gets at least 1 from that reward. A missing reward counts as 0, or as the worst
+        value that this evaluator has had from it.
         """
         size = self.player.rollout.num_generations
         tasks, groups, tally = iter(self.tasks), [], Tally()
@@ -64,33 +64,16 @@ class Evaluator:
         if not (rows := [row for group in groups for row in group.rows]):
             raise InputError("There is nothing to evaluate: no task is left after those whose prompts are too long.")
         batch = from_rows(rows)
-        rewards = {group: values for group, values in group_rewards(batch).items() if values}
-        metrics = batch_metrics(batch) | dict(tally.counts) | {"prompts": len(rewards)}
+        skipped = {group.id for group in groups if group.too_long}
+        scores = held_out_scores([task for task in self.tasks if task.id not in skipped], batch, size, self._ranges)
+        metrics = batch_metrics(batch) | dict(tally.counts) | scores
         if size == 1:
             del metrics["frac_reward_zero_std"]
-        if rewards:
-            means = [statistics.fmean(values) for values in rewards.values()]
-            metrics["reward"] = statistics.fmean(means)
-            metrics["reward_low"], metrics["reward_high"] = interval(means)
-        for k in sorted({size, *(2**i for i in range(size.bit_length()))}):
-            chances = [pass_at_k(len(x), sum(r >= 1 for r in x), k) for x in rewards.values() if len(x) >= k]
-            if chances:
-                metrics[f"pass@{k}"] = statistics.fmean(chances)
         return metrics, batch
 
+    def state_dict(self) -> dict[str, Any]:
+        """The range of each reward so far."""
+        return {"reward ranges": dict(self._ranges)}
 
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold one that passed (Chen et al., 2021)."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
-def interval(values: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the mean: Wilson's for values of 0 and 1, which stays honest at 0% and 100%; else normal."""
-    count, mean = len(values), statistics.fmean(values)
-    if set(values) <= {0.0, 1.0}:
-        shrink = 1 + _Z**2 / count
-        centre = (mean + _Z**2 / (2 * count)) / shrink
-        half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / shrink
-        return max(0.0, centre - half), min(1.0, centre + half)
-    half = _Z * statistics.stdev(values) / math.sqrt(count) if count > 1 else math.nan
-    return mean - half, mean + half
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ranges = dict(state.get("reward ranges", {}))

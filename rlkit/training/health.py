@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 PATIENCE = 10
 """Steps in a row for which a symptom must last."""
 
-_CUT_OFF, _ENTROPY_LEFT, _GAP = 0.5, 0.05, 0.1
+_CUT_OFF, _MISSING, _ENTROPY_LEFT, _GAP = 0.5, 0.5, 0.05, 0.1
 
 
 class Health:
@@ -47,6 +47,11 @@ class Health:
                 else:
                     value = "None" if math.isnan(mean) else "0"
                     found[key] = f'the reward "{name}" has given only {value}. Try it on a line of rollouts.jsonl.'
+            elif (match := re.fullmatch("rewards/(.+)/missing", key)) and mean > _MISSING and match[1] in self._given:
+                found[key] = (
+                    f'the reward "{match[1]}" has given no score to most completions ({mean:.0%} now), and teaches '
+                    "nothing about those. Unless it is meant for only some tasks, find out why it fails."
+                )
         return found
 
     def _of_sampling(self, metrics: Mapping[str, float]) -> dict[str, str]:

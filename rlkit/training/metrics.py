@@ -10,6 +10,9 @@ from torch import Tensor
 
 from rlkit.data import column, episode_tokens, first_rows, group_rewards
 
+_STOP_REASONS = ("stop", "length", "max_turns", "timeout", "error")
+"""Logged at every step: a curve without its zeros would seem to stay up."""
+
 
 def batch_metrics(batch: TensorDict) -> dict[str, float]:
     """Rewards, lengths, stop reasons, and what envs and rewards have logged."""
@@ -21,7 +24,9 @@ def batch_metrics(batch: TensorDict) -> dict[str, float]:
     reasons = [reason for reason, counted in zip(column(batch, "stop_reason"), first.tolist(), strict=True) if counted]
     metrics |= _lengths(lengths[torch.tensor([reason == "stop" for reason in reasons])], "terminated_length")
     metrics["completions/clipped_ratio"] = reasons.count("length") / len(reasons)
-    metrics |= {f"stop_reason/{name}": reasons.count(name) / len(reasons) for name in sorted(set(reasons))}
+    metrics |= {
+        f"stop_reason/{name}": reasons.count(name) / len(reasons) for name in sorted({*_STOP_REASONS, *reasons})
+    }
 
     reward, flat = batch["reward"][first].double(), [len(set(x)) < 2 for x in group_rewards(batch).values()]
     metrics |= {"reward": _mean(reward), "reward_std": _std(reward), "frac_reward_zero_std": sum(flat) / len(flat)}

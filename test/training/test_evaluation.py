@@ -10,7 +10,7 @@ from tiny import tiny_policy
 from rlkit import Collector, Evaluator, GroupAdvantage, GRPOLoss, Learner, LocalEngine, Tasks
 from rlkit.data import from_rows
 from rlkit.training import batch_metrics
-from rlkit.training.evaluation import interval, pass_at_k
+from rlkit.training.scores import interval, pass_at_k
 
 
 @pytest.mark.parametrize(("samples", "passed", "k"), [(5, 2, 1), (5, 2, 3), (6, 0, 2), (4, 1, 4)])
@@ -35,7 +35,7 @@ def test_evaluation_reports_each_task_once():
         Tasks(rows, [given]), LocalEngine(tiny_policy()), num_generations=4, max_completion_length=2
     )()
     assert len(batch) == 12
-    expected = {"reward": 1.25 / 3, "pass@1": 1.25 / 3, "pass@2": 1.5 / 3, "pass@4": 1 / 2, "prompts": 3}
+    expected = {"reward": 1 / 3, "pass@1": 1 / 3, "pass@2": 1.5 / 3, "pass@4": 2 / 3, "prompts": 3, "unscored": 1}
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
@@ -77,6 +77,7 @@ def test_metrics_count_each_episode_once_and_no_padding():
         "completions/max_terminated_length": 5,
         "completions/clipped_ratio": 0.25,
         "stop_reason/error": 0.25,
+        "stop_reason/timeout": 0,
         "tasks/x/reward": 0.5,
         "tasks/y/reward": 4,
     }

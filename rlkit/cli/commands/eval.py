@@ -18,6 +18,7 @@ class Config(ModelConfig, RolloutConfig, EngineConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.only_with(False, "a recipe; here, use --data and --split", "eval_data", "eval_split")
+        self.only_with(False, "a recipe; here, use --reward", "eval_reward")
 
     @property
     def evaluates(self) -> bool:
@@ -26,6 +27,7 @@ class Config(ModelConfig, RolloutConfig, EngineConfig):
 
 def main(config: Config) -> None:
     tasks, held_out = config.build_tasks()
+    assert not isinstance(held_out, dict)
     chosen = config.to_evaluate(held_out or tasks)
     with (
         rlkit.Run(config.output_dir, recipe=config.recipe, config=config.as_yaml()) as run,

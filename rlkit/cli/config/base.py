@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Callable
@@ -19,8 +20,12 @@ def _looks_like_path(value: str) -> bool:
     return any((os.path.dirname(path) or os.path.splitext(path)[1]) and os.path.exists(path) for path in paths)
 
 
-PATH = {"path": os.path.exists}
-"""Field metadata: the value may name a file or a folder. The saved config has it as an absolute path."""
+def names_files(value: str) -> bool:
+    return os.path.exists(value) or (glob.escape(value) != value and any(glob.iglob(value, recursive=True)))
+
+
+PATH = {"path": names_files}
+"""Field metadata: the value may name a file, a folder or a glob. The saved config has it as an absolute path."""
 NAME_OR_PATH = {"path": _looks_like_path}
 """The same, or ``file.py:name``. A bare word, such as ``code``, is a name even beside a folder that is so called."""
 ONCE = {"once": True}
@@ -42,6 +47,14 @@ class BaseConfig:
     def check_place(self) -> None:
         """Refuse, before anything slow is loaded, a place that the command may not write to."""
 
+    def fixed_inputs(self) -> dict[str, str]:
+        """A digest, by flag, of each input that a resumed run must find unchanged."""
+        return {}
+
+    def code_files(self) -> list[str]:
+        """The user's Python files that the flags name."""
+        return []
+
     def at_least(self, least: float, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and not least <= value < float("inf"):
@@ -54,10 +67,18 @@ class BaseConfig:
 
     def only_with(self, applies: object, condition: str, *names: str) -> None:
         """A flag that cannot apply is an error. Its default, in the dataclass, does not count as given."""
-        for field in dataclasses.fields(self):
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            if not applies and field.name in names and getattr(self, field.name) != default:
-                raise InputError(f"--{field.name} applies only with {condition}.")
+        for name in () if applies else self.given():
+            if name in names:
+                raise InputError(f"--{name} applies only with {condition}.")
+
+    def given(self) -> list[str]:
+        """The flags that do not have the dataclass's default."""
+        return [
+            field.name
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name)
+            != (field.default if field.default_factory is dataclasses.MISSING else field.default_factory())
+        ]
 
     def values(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
@@ -85,4 +106,5 @@ def _absolute(value: Any, is_path: Callable[[str], bool]) -> Any:
         return [_absolute(item, is_path) for item in value]
     if isinstance(value, dict):
         return {key: _absolute(item, is_path) for key, item in value.items()}
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return os.path.abspath(value) if isinstance(value, str) and is_path(value) else value

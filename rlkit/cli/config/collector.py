@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import rlkit
 from rlkit.cli.config.engine import EngineConfig
 from rlkit.cli.config.rollout import RolloutConfig
+from rlkit.cli.config.tasks import HeldOut
 from rlkit.errors import InputError
 
 
@@ -44,7 +45,7 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         self.only_with(self.ray_workers or self.max_staleness, "--ray_workers or --max_staleness", "worker_timeout")
         if self.temperature == 0:
             raise InputError("--temperature must be above 0: greedy samples have nothing to learn from.")
-        self.only_with_held_out("eval_num_generations", "eval_temperature", "eval_max_completion_length")
+        self.only_with_held_out("eval_reward", "eval_num_generations", "eval_temperature", "eval_max_completion_length")
         if "LOCAL_RANK" in os.environ and (self.ray_workers or self.engine == "vllm"):
             raise InputError("Under torchrun, --ray_workers and --engine vllm do not work. Use --engine vllm-server.")
 
@@ -66,11 +67,11 @@ class CollectorConfig(RolloutConfig, EngineConfig):
             **settings,
         )
 
-    def build_evaluator(self, tasks: rlkit.Tasks | None, collector: rlkit.Collector) -> rlkit.Evaluator | None:
-        if tasks is None:
-            return None
+    def build_evaluator(self, tasks: HeldOut, collector: rlkit.Collector) -> rlkit.training.Evaluate | None:
         own = {
             name: getattr(self, f"eval_{name}") for name in ("num_generations", "temperature", "max_completion_length")
         }
         settings = self.rollout_settings() | {name: value for name, value in own.items() if value is not None}
-        return rlkit.Evaluator(self.to_evaluate(tasks), collector.engine, **settings)
+        return self.evaluator_for(
+            tasks, lambda one: rlkit.Evaluator(self.to_evaluate(one), collector.engine, **settings)
+        )

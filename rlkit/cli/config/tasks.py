@@ -4,8 +4,8 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import rlkit
 from rlkit.cli.config.base import NAME_OR_PATH
@@ -20,6 +20,8 @@ _HELD_OUT_SEED = 2**63
 """Beyond any --seed."""
 _WHAT_ENV_IS = "Name an env class, or a function of split and seed that returns Tasks or a Mixture."
 
+HeldOut: TypeAlias = "rlkit.Tasks | dict[str, rlkit.Tasks] | None"
+
 
 @dataclass(kw_only=True)
 class TaskConfig(PromptConfig, DataConfig):
@@ -27,6 +29,8 @@ class TaskConfig(PromptConfig, DataConfig):
     """Reward functions, each a built-in name or file.py:function."""
     reward_weights: list[float] = field(default_factory=list)
     """One for each reward; 1 by default."""
+    eval_reward: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
+    """Rewards for the held-out prompts, each of weight 1, in the place of those of training."""
     reward_timeout: float = _REWARD_TIMEOUT
     """Seconds after which a call of a reward counts as failed."""
     env: str | None = field(default=None, metadata=NAME_OR_PATH)
@@ -54,10 +58,14 @@ class TaskConfig(PromptConfig, DataConfig):
     @property
     def evaluates(self) -> bool:
         """Whether an evaluation is asked for, by any flag that is about one."""
-        return any(getattr(self, f.name) != f.default for f in fields(self) if f.name.startswith("eval_"))
+        return any(name.startswith("eval_") for name in self.given())
 
-    def build_tasks(self) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
-        """The tasks to train on, and any that are held out."""
+    def code_files(self) -> list[str]:
+        files = (name.rpartition(":")[0] for name in (*self.reward, *self.eval_reward, *self.tools, self.env or ""))
+        return super().code_files() + [file for file in files if file.lower().endswith(".py")]
+
+    def build_tasks(self) -> tuple[rlkit.Tasks, HeldOut]:
+        """The tasks to train on, and any that are held out: a dict, if ``--eval_data`` names its sets."""
         if self.data and not self.env:
             return self._from_rows(None)
         make = resolve(self.env or _DEFAULT_ENV, rlkit.envs.BUILT_IN, "--env")
@@ -70,49 +78,49 @@ class TaskConfig(PromptConfig, DataConfig):
     def to_evaluate(self, tasks: Iterable[rlkit.envs.Task]) -> Iterable[rlkit.envs.Task]:
         return tasks if self.eval_prompts is None else list(itertools.islice(tasks, self.eval_prompts))
 
-    def _from_rows(self, env: Any) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
-        self.only_with(self.reward, "--reward", "reward_timeout")
-        settings: dict[str, Any] = {"rewards": self._rubric() or (), "env": self._with_tools(env)}
-        settings |= self.data_settings() | self.values("system_prompt")
+    def _from_rows(self, env: Any) -> tuple[rlkit.Tasks, HeldOut]:
+        self.only_with(self.reward or self.eval_reward, "--reward", "reward_timeout")
+        settings: dict[str, Any] = {"env": self._with_tools(env)} | self.data_settings() | self.values("system_prompt")
         read: Callable[..., rlkit.Tasks] = functools.partial(rlkit.Tasks, **settings)
-        train = read(self.data or [{}], split=self.split)
-        if self.held_out_data:
-            return train, read(self.held_out_data, split=self.eval_split)
-        if self.evaluates and not self.data:  # The env deals its problems by seeds: hold some out.
-            return train, read([{}] * (self.eval_prompts or rlkit.tasks.TEST_SIZE), seed=_HELD_OUT_SEED)
-        return train, None
+        train = read(self.data or [{}], self._rubric("train") or (), split=self.split)
+        read = functools.partial(read, rewards=self._rubric("test") or ())
+        if self.evaluates and not (self.data or self.eval_data):  # The env deals its problems by seeds: hold some out.
+            return train, read([{}] * (self.eval_prompts or rlkit.tasks.splits.TEST_SIZE), seed=_HELD_OUT_SEED)
+        return train, self.read_held_out(lambda source, split: read(source, split=split))
 
-    def _ready_made(self, make: Any) -> tuple[rlkit.Tasks, rlkit.Tasks | None]:
+    def _ready_made(self, make: Any) -> tuple[rlkit.Tasks, HeldOut]:
         self.only_with(False, "--data, and no ready-made --env", "split", "eval_split", "prompt_column", "columns")
         given: dict[str, Any] = {"seed": self.seed} if _takes(make, "seed") else {}
-        if self.data or self.eval_data:
-            if "eval_data" not in inspect.signature(make).parameters:
-                raise InputError(
-                    f"--env {self.env or _DEFAULT_ENV} makes its own problems, and takes no --data or --eval_data."
-                )
-            # Given no eval_data, the maker would hold out a part of the user's file.
-            given |= {"data": self.data, "eval_data": self.eval_data or self.data}
+        own_data = self.data or self.eval_data
+        if own_data and "eval_data" not in inspect.signature(make).parameters:
+            raise InputError(
+                f"--env {self.env or _DEFAULT_ENV} makes its own problems, and takes no --data or --eval_data."
+            )
 
-        def build(split: str) -> rlkit.Tasks:
-            tasks = make(**self._options(make, split=split, **given))
+        def build(split: str, eval_data: Any = None) -> rlkit.Tasks:
+            data = {"data": self.data, "eval_data": eval_data} if own_data else {}
+            tasks = make(**self._options(make, split=split, **given, **data))
             if not hasattr(tasks, "draw"):
                 raise InputError(f"--env {self.env} returned {tasks!r:.80}. {_WHAT_ENV_IS}")
-            self._apply_flags(tasks)
+            self._apply_flags(tasks, split)
             return tasks
 
-        return build("train"), build("test") if self.eval_data or not self.data else None
+        # Given no eval_data, the maker would hold out a part of the user's file.
+        any_set = next(iter(self.eval_data.values())) if isinstance(self.eval_data, dict) else self.eval_data
+        train = build("train", any_set or self.data)
+        return train, self.read_held_out(lambda source, _: build("test", source)) if own_data else build("test")
 
-    def _apply_flags(self, tasks: Any) -> None:
+    def _apply_flags(self, tasks: Any, split: str) -> None:
         if not isinstance(tasks, rlkit.Tasks):
-            flags = ("reward", "reward_timeout", "tools", "system_prompt")
+            flags = ("reward", "eval_reward", "reward_timeout", "tools", "system_prompt")
             self.only_with(False, "an --env that returns Tasks. For a mixture, set it in its file", *flags)
             return
         tasks.env = self._with_tools(tasks.env)
         if self.system_prompt is not None:
             tasks.system_prompt = self.system_prompt
-        if rubric := self._rubric():
+        if rubric := self._rubric(split):
             tasks.set_rewards(rubric)
-        self.only_with(tasks.rubric, "--reward", "reward_timeout")
+        self.only_with(tasks.rubric or self.eval_reward, "--reward", "reward_timeout")
         if tasks.rubric and self.reward_timeout != _REWARD_TIMEOUT:
             tasks.rubric.timeout = self.reward_timeout
 
@@ -123,9 +131,10 @@ class TaskConfig(PromptConfig, DataConfig):
             raise InputError(f"--env_options does not fit --env {self.env}: {error}.") from None
         return given | self.env_options
 
-    def _rubric(self) -> rlkit.rewards.Rubric | None:
-        functions = [resolve(name, rlkit.rewards.BUILT_IN, "--reward") for name in self.reward]
-        return rlkit.rewards.Rubric(functions, self.reward_weights or None, self.reward_timeout) if functions else None
+    def _rubric(self, split: str) -> rlkit.rewards.Rubric | None:
+        flag, weights = ("eval_reward", []) if split == "test" and self.eval_reward else ("reward", self.reward_weights)
+        functions = [resolve(name, rlkit.rewards.BUILT_IN, f"--{flag}") for name in getattr(self, flag)]
+        return rlkit.rewards.Rubric(functions, weights or None, self.reward_timeout) if functions else None
 
     def _with_tools(self, env: Any) -> Any:
         if not self.tools:
