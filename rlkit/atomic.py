@@ -33,14 +33,21 @@ def partial_folder(target: Path) -> Path:
 def put_in_place(partial: Path, target: Path) -> None:
     """Two renames: ``target`` is the old folder, for an instant absent, or the new one, but never a part of one."""
     for path in (*partial.rglob("*"), partial):
-        flush(path)
-    old = target.with_name(f".{target.name}.old")
+        if not path.is_symlink():
+            flush(path)
+    old = _set_aside(target)
     shutil.rmtree(old, ignore_errors=True)
     if target.exists():
         target.rename(old)
     partial.rename(target)
     flush(target.parent)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def recover(target: Path) -> None:
+    """Put the old folder back, if a crash fell between the two renames of ``put_in_place``."""
+    if not target.exists() and _set_aside(target).exists():
+        _set_aside(target).rename(target)
 
 
 def flush(path: Path) -> None:
@@ -50,3 +57,7 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _set_aside(target: Path) -> Path:
+    return target.with_name(f".{target.name}.old")

@@ -62,7 +62,7 @@ class Checkpoints:
             files |= {f"shard-{ranks.index()}.safetensors": shards} if shards else {}
             for name, content in files.items():
                 save_state(content, partial / name, *_FORMAT)
-            return {name: _checksum(partial / name) for name in files}
+            return {name: checksum(partial / name) for name in files}
 
         def finish() -> None:
             (partial / _CHECKSUMS).write_text(json.dumps({name: x for own in sums for name, x in own.items()}))
@@ -78,10 +78,10 @@ class Checkpoints:
         self.latest = step
         self._damaged.discard(step)
 
-    def prune(self, count: int, also: Collection[int] = ()) -> None:
-        """Keep the last ``count`` whole checkpoints, and those of the steps ``also``."""
+    def prune(self, count: int, also: Collection[int] = (), drop: Collection[int] = ()) -> None:
+        """Keep those of the steps ``also`` and the last ``count`` whole checkpoints, which ``drop`` are not among."""
         if ranks.first():
-            kept = {*[step for step in self.steps() if step not in self._damaged][-count:], *also}
+            kept = {*[step for step in self.steps() if step not in {*self._damaged, *drop}][-count:], *also}
             for step in set(self.steps()) - kept:  # Renamed first, so that half of one is never taken for damage.
                 self.folder(step).replace(partial_folder(self.folder(step)))
             for leftover in self.path.glob(".step-*"):
@@ -122,12 +122,12 @@ def _verified(folder: Path) -> list[str]:
     if _STATE not in sums:
         raise OSError(f"{_CHECKSUMS} cannot be read.")
     for name, expected in sums.items():
-        if _checksum(folder / name) != expected:
+        if checksum(folder / name) != expected:
             raise OSError(f"{name} does not match its checksum.")
     return list(sums)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlkit.errors import InputError, import_extra
+from rlkit.process import keeping_start_method
+from rlkit.redaction import secret_remover, without_secrets
 from rlkit.training.trackers import TRACKERS, TorchRLTracker, Tracker, as_text
 
 logger = logging.getLogger(__name__)
@@ -52,21 +56,27 @@ class Loggers:
         report_to: ``"tensorboard"``, ``"wandb"``, ``"trackio"``, ``"mlflow"``, or TorchRL loggers. ``"none"``
             is passed over.
         folder: The run's folder. Opened again on the same folder, each tracker continues the same run.
-        config: The run's settings.
+        config: The run's settings. Its secrets reach no tracker.
     """
 
     def __init__(self, report_to: Sequence[Any] | str, folder: Path, config: Mapping[str, Any]) -> None:
         self._trackers: list[_Guarded] = []
         config = json.loads(json.dumps(dict(config), default=str))
+        self._hide = secret_remover(config)
+        shown = without_secrets(config)
+        has_secrets = shown != config
         for target in check_loggers(report_to):
             name = target if isinstance(target, str) else type(target).__name__
             try:
-                tracker = TRACKERS[target](folder) if isinstance(target, str) else TorchRLTracker(target)
+                with keeping_start_method(), _hidden_command() if has_secrets else contextlib.nullcontext():
+                    tracker = (
+                        TRACKERS[target](folder, has_secrets) if isinstance(target, str) else TorchRLTracker(target)
+                    )
             except Exception as error:
                 logger.warning("The %s logger did not start, and the run goes on without it: %r", name, error)
                 continue
             self._trackers.append(one := _Guarded(name, tracker))
-            one.attempt(tracker.log_config, config)
+            one.attempt(tracker.log_config, shown)
 
     def log(self, step: int, metrics: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]] = ()) -> None:
         """Log the finite metrics and, at step 1 and every tenth, the episodes. A step may be logged several times."""
@@ -76,7 +86,7 @@ class Loggers:
             if name != "step" and isinstance(value, numbers.Real) and math.isfinite(value)
         }
         due = self._trackers and (step == 1 or step % _TABLE_EVERY == 0)
-        rows = [_row(step, episode) for episode in episodes] if due else []
+        rows = [_row(step, self._hide(episode)) for episode in episodes] if due else []
         for one in self._trackers:
             # A dead server costs a time-out for each call, so a tracker that keeps failing is left alone.
             if one.failures_in_a_row < _MOST_FAILURES:
@@ -98,6 +108,17 @@ def check_loggers(report_to: Sequence[Any] | str) -> list[Any]:
         elif not hasattr(target, "log_metrics"):
             raise InputError(f"--report_to takes {', '.join(TRACKERS)}, or in Python a TorchRL logger; not {target!r}.")
     return list(dict.fromkeys(targets))
+
+
+@contextlib.contextmanager
+def _hidden_command() -> Iterator[None]:
+    """W&B and Trackio record the command line when they start."""
+    before = sys.argv, sys.orig_argv
+    sys.argv, sys.orig_argv = sys.argv[:1], sys.orig_argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv, sys.orig_argv = before
 
 
 def _row(step: int, episode: Mapping[str, Any]) -> list[Any]:

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import yaml
-from safetensors import SafetensorError
 from tensordict import TensorDict
 
 from rlkit import ranks
-from rlkit.atomic import partial_folder, put_in_place
 from rlkit.errors import InputError
-from rlkit.models import sharding
+from rlkit.process import tune_process
 from rlkit.random_state import get_random_state, set_random_state
-from rlkit.run_folder import RunFolder
-from rlkit.training import console
+from rlkit.run_folder import RunFolder, json_lines
+from rlkit.training import console, inputs
 from rlkit.training.checkpoints import Checkpoints
 from rlkit.training.checks import check_context, check_disk, check_weights_saved
 from rlkit.training.evaluation import Evaluate
+from rlkit.training.exports import best_so_far, export, held_out_score
 from rlkit.training.health import Health
 from rlkit.training.loggers import Loggers, check_loggers
 from rlkit.training.metrics import batch_metrics
@@ -49,12 +46,15 @@ class Run:
         max_steps: A step is one batch, with all its updates.
         eval_steps: Also evaluate this often, beside before the first step and after the last, and keep the best model.
         save_steps: Save a checkpoint this often, after the last step, and when stopped. 0 saves none.
+        save_minutes: Also save when this long has passed without a checkpoint. The next checkpoint replaces that one.
         save_total_limit: How many of the last checkpoints to keep, beside the best.
         resume: Go on with the run in ``output_dir``, if there is one.
         merge_lora: Export a whole model in the place of an adapter.
         report_to: Trackers, as for ``Loggers``.
         recipe: The name of what is run.
         config: The resolved config, as YAML.
+        fixed_inputs: A digest, by flag, of each input that resuming must find unchanged, as it must the base model.
+        code_files: Files such as those of rewards. Resuming says if one has changed.
     """
 
     def __init__(
@@ -64,18 +64,22 @@ class Run:
         *,
         eval_steps: int | None = None,
         save_steps: int = 50,
+        save_minutes: float = 10.0,
         save_total_limit: int = 2,
         resume: bool = False,
         merge_lora: bool = False,
         report_to: Sequence[Any] | str = (),
         recipe: str = "run",
         config: str = "",
+        fixed_inputs: Mapping[str, str] | None = None,
+        code_files: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        if save_steps < 0 or save_total_limit < 1:
-            raise InputError("save_steps must be 0 or more, and save_total_limit at least 1.")
+        tune_process()
+        if save_steps < 0 or save_minutes < 0 or save_total_limit < 1:
+            raise InputError("save_steps and save_minutes must be 0 or more, and save_total_limit at least 1.")
         check_loggers(report_to)
         self.max_steps, self.eval_steps, self.merge_lora = max_steps, eval_steps, merge_lora
-        self.save_steps, self.save_total_limit = save_steps, save_total_limit
+        self.save_steps, self.save_minutes, self.save_total_limit = save_steps, save_minutes, save_total_limit
         ranks.join()
         self.folder = RunFolder(ranks.on_first(lambda: RunFolder(output_dir, recipe).path), recipe)
         self.checkpoints = Checkpoints(self.folder.path / "checkpoints")
@@ -83,14 +87,18 @@ class Run:
         self._model: Any = None
         self._evaluated, self._best = -1, (-math.inf, -1)
         self._logged: dict[str, float] = {}
-        self._config, self._signal = config, StopSignal()
+        self._unwritten: dict[str, str] = {}
+        self._saved_by_time: list[int] = []
+        self._config, self._settings, self._signal = config, yaml.safe_load(config) or {}, StopSignal()
+        self._inputs = {"fixed": dict(fixed_inputs or {}), "code": inputs.code_digests(code_files)}
         with contextlib.ExitStack() as exits:
             exits.callback(self.folder.close)
             ranks.on_first(lambda: self.folder.claim(resume))
             self._saved = self._open(resume)
-            if self._saved is None:
+            self._resuming = self._saved is not None or (resume and (self.folder.path / "best").exists())
+            if not self._resuming:
                 self._begin()
-            self._loggers = Loggers(report_to if ranks.first() else (), self.folder.path, yaml.safe_load(config) or {})
+            self._loggers = Loggers(report_to if ranks.first() else (), self.folder.path, self._settings)
             exits.callback(self._loggers.close)
             self._exits = exits.pop_all()
 
@@ -117,56 +125,68 @@ class Run:
         """
         if hasattr(collector, "close"):
             self._exits.callback(collector.close)
-        self._model, self._collector = model, collector
+        self._model, self._collector, self._evaluate = model, collector, evaluate
         self._parts = {name: part for name, part in parts.items() if part is not None}
-        self._prepare()
-        # At Python's default pace, the garbage collector takes a third of what a large step spends outside the model.
-        self._exits.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(50_000)
-        health = Health()
-        with self._signal.listening(), console.progress_bar(self.step, self.max_steps) as bar:
-            while True:
-                self._evaluate_and_save(evaluate)
-                if self.step >= self.max_steps:
-                    break
-                started = time.perf_counter()
-                with self._between_steps():
-                    batch = next(collector)
-                collected = time.perf_counter()
-                # Before the loop's body, which may reshape the rewards in place.
-                self._logged = batch_metrics(batch) | getattr(collector, "metrics", {})
-                episodes = episode_records(rows_to_show(batch), model.tokenizer) if "reward" in self._logged else []
-                grouped = len(batch["group"].unique()) < len(batch["episode"].unique())
-                sampled = int(batch["tokens", "sampled"].sum())
-                self.num_tokens += int(batch["length"].sum())
-                yield batch
-                ended = time.perf_counter()
-                self.step += 1
-                metrics = self._logged | {
-                    "step": self.step,
-                    "num_tokens": self.num_tokens,
-                    "step_time": ended - started,
-                    "time/collect": collected - started,
-                    "time/update": ended - collected,
-                    "tokens_per_second": sampled / (ended - started),
-                }
-                self.folder.append("rollouts.jsonl", ({"step": self.step} | episode for episode in episodes))
-                self.folder.append("metrics.jsonl", [{"step": self.step} | metrics])
-                self._loggers.log(self.step, metrics, episodes)
-                console.show_step(bar, metrics, episodes)
-                health.check(metrics, grouped)
-            self._export("final")
-        console.say(f"The model is in {self.folder.path / 'final'}")
+        with console.forgiving_output():
+            self._prepare()
+            health = Health()
+            with self._signal.listening(), console.progress_bar(self.step, self.max_steps) as bar:
+                while True:
+                    self._evaluate_and_save()
+                    if self.step >= self.max_steps:
+                        break
+                    started = time.perf_counter()
+                    with self._saving_on_error(self._position()), self._signal.droppable():
+                        batch = next(collector)
+                        collected = time.perf_counter()
+                        # Before the loop's body, which may reshape the rewards in place.
+                        self._logged = batch_metrics(batch) | getattr(collector, "metrics", {})
+                        scored = "reward" in self._logged
+                        episodes = episode_records(rows_to_show(batch), model.tokenizer) if scored else []
+                    grouped = len(batch["group"].unique()) < len(batch["episode"].unique())
+                    sampled = int(batch["tokens", "sampled"].sum())
+                    self.num_tokens += int(batch["length"].sum())
+                    yield batch
+                    ended = time.perf_counter()
+                    self.step, self._step_time = self.step + 1, ended - started
+                    metrics = self._logged | {
+                        "step": self.step,
+                        "num_tokens": self.num_tokens,
+                        "step_time": ended - started,
+                        "time/collect": collected - started,
+                        "time/update": ended - collected,
+                        "tokens_per_second": sampled / (ended - started),
+                    }
+                    with self._saving_on_error():
+                        self._write_step(metrics, episodes)
+                        console.show_step(bar, metrics, episodes)
+                        health.check(metrics, grouped)
+                export(model, self.folder, "final", self.merge_lora, self.step)
+            console.say(f"The model is in {self.folder.path / 'final'}")
 
     def evaluate(self, evaluate: Evaluate) -> dict[str, float]:
         """Add a line to ``eval.jsonl``, and keep the completions under ``eval/``."""
         metrics, batch = evaluate()
-        if batch is not None:
-            self.folder.append(f"eval/step-{self.step}.jsonl", episode_records(batch))
-        self.folder.append("eval.jsonl", [{"step": self.step} | metrics])
+        logs = {} if batch is None else {f"eval/step-{self.step}.jsonl": json_lines(episode_records(batch))}
+        self._append(logs | {"eval.jsonl": json_lines([{"step": self.step} | metrics])})
         self._loggers.log(self.step, {f"eval/{name}": value for name, value in metrics.items()})
         console.show_evaluation(None if self._model is None else self.step, metrics)
         return metrics
+
+    def _write_step(self, metrics: dict[str, float], episodes: list[dict[str, Any]]) -> None:
+        """If this fails, the checkpoint holds the step's lines, and resuming writes them."""
+        logs = {"rollouts.jsonl": episodes, "metrics.jsonl": [metrics]}
+        self._unwritten = {name: json_lines({"step": self.step} | x for x in lines) for name, lines in logs.items()}
+        self._append(self._unwritten)
+        self._unwritten = {}
+        self._loggers.log(self.step, metrics, episodes)
+
+    def _append(self, logs: Mapping[str, str]) -> None:
+        def write() -> None:
+            for name, text in logs.items():
+                self.folder.append(name, text)
+
+        ranks.on_first(write)
 
     def _open(self, resume: bool) -> dict[str, Any] | None:
         """The state to go on from. Nothing in the folder has changed if this raises."""
@@ -183,8 +203,10 @@ class Run:
         console.say(f"Going on from {self.checkpoints.folder(self.step)}")
         return saved
 
-    def _begin(self) -> None:
-        ranks.on_first(lambda: self.folder.begin(self._config, self.step, self._evaluated))
+    def _begin(self, unwritten: Mapping[str, str] | None = None) -> None:
+        logged = self.step - bool(unwritten)
+        ranks.on_first(lambda: self.folder.begin(self._config, logged, self._evaluated, self._inputs))
+        self._append(unwritten or {})
 
     def _prepare(self) -> None:
         """Check what can now be checked, and put the parts in their saved state."""
@@ -193,52 +215,77 @@ class Run:
         if self.save_steps or self._saved is not None:
             check_weights_saved(model, self._parts.values())
         # A new checkpoint is whole before an old one goes.
-        most = self.save_total_limit + bool(self.eval_steps) + 1
+        most = self.save_total_limit + bool(self.eval_steps) + bool(self.save_minutes) + 1
         more = self.save_steps and max(1, most - len(self.checkpoints.steps()))
         ranks.on_first(lambda: check_disk(self.folder.path, model, self._parts.values(), more, self.merge_lora))
         if hasattr(collector, "trainer_state"):
             collector.trainer_state.max_steps = self.max_steps
+        self._inputs["fixed"] |= inputs.model_digests(model, as_loaded="model" in self._settings)
         saved, self._saved = self._saved, None
         if saved is not None:
-            if (names := sorted(saved["parts"])) != sorted(self._parts):
-                raise InputError(f"The checkpoint holds {names}, but this run has {sorted(self._parts)}.")
-            if saved["collector"] is not None:
-                collector.load_state_dict(saved["collector"])
-            for name, part in self._parts.items():
-                part.load_state_dict(saved["parts"][name])
-            set_random_state(saved["random"][ranks.index() % len(saved["random"])])
-            self._begin()  # Only now, so that a refused state leaves the folder as it was.
+            self._restore(saved)
+        if self._resuming:  # Only now, so that a refused state leaves the folder as it was.
+            self._inputs = ranks.on_first(self._compare_inputs)
+            self._best = max(self._best, ranks.on_first(lambda: best_so_far(self.folder)))
+            self._begin(saved and saved.get("unwritten"))
+        else:
+            ranks.on_first(lambda: self.folder.describe(self._inputs))
+        self._last_save, self._step_time = time.monotonic(), 0.0
         where = f"{ranks.count()} ranks ({model.device.type})" if ranks.joined() else model.device
         dtype = str(model.dtype).removeprefix("torch.")
         console.say(f"Training on {where} in {dtype}, with float32 weights. Writing to {self.folder.path}")
 
-    def _evaluate_and_save(self, evaluate: Evaluate | None) -> None:
+    def _restore(self, saved: dict[str, Any]) -> None:
+        if (names := sorted(saved["parts"])) != sorted(self._parts):
+            raise InputError(f"The checkpoint holds {names}, but this run has {sorted(self._parts)}.")
+        if saved["collector"] is not None:
+            self._collector.load_state_dict(saved["collector"])
+        for name, part in self._parts.items():
+            part.load_state_dict(saved["parts"][name])
+        if saved.get("evaluator") and self._evaluate is not None and hasattr(self._evaluate, "load_state_dict"):
+            self._evaluate.load_state_dict(saved["evaluator"])
+        self._saved_by_time = [self.step] if saved.get("by time") else []
+        set_random_state(saved["random"][ranks.index() % len(saved["random"])])
+
+    def _compare_inputs(self) -> inputs.Digests:
+        if (saved := self.folder.saved_inputs()) is None:
+            inputs.compare_names(self.folder.saved_config(), self._settings)
+        return inputs.compared(saved or {}, self._inputs)
+
+    def _evaluate_and_save(self) -> None:
         def due(every: int | None) -> bool:
             return self.step == self.max_steps or bool(every and self.step % every == 0)
 
         best = False
-        if evaluate is not None and self._evaluated < self.step and (not self.step or due(self.eval_steps)):
-            with self._between_steps():
-                metrics = self.evaluate(evaluate)
+        if self._evaluate is not None and self._evaluated < self.step and (not self.step or due(self.eval_steps)):
+            with self._saving_on_error(self._position()):
+                with self._signal.droppable():
+                    score = held_out_score(self.evaluate(self._evaluate))
+                # A resumed run meets its best again, if it stopped before that step's checkpoint.
+                better = score > self._best[0] or (score, self.step) == self._best
+                if best := bool(self.eval_steps and self.step and better):
+                    export(self._model, self.folder, "best", self.merge_lora, self.step, score)
+                    self._best = score, self.step
             self._evaluated = self.step
-            score = metrics.get("reward", -metrics.get("loss", math.nan))
-            if best := bool(self.eval_steps and self.step and score > self._best[0]):
-                self._best = score, self.step
-                self._export("best")
         if best or (due(self.save_steps) and self.checkpoints.latest != self.step):
             self._save(self._position())
+        elif self.save_minutes and self.checkpoints.latest != self.step and ranks.on_first(self._time_is_up):
+            self._save(self._position(), by_time=True)
+
+    def _time_is_up(self) -> bool:
+        """Whether another step like the last would end too long after the last checkpoint."""
+        return time.monotonic() - self._last_save + self._step_time >= 60 * self.save_minutes
 
     @contextlib.contextmanager
-    def _between_steps(self) -> Iterator[None]:
-        """Collecting or evaluating. It changes no weights, so if it is cut short, the last step is saved."""
-        position = self._position()
+    def _saving_on_error(self, position: dict[str, Any] | None = None) -> Iterator[None]:
+        """Work that changes no weights, so if it is cut short, the last step is saved. It may move ``position``."""
         try:
-            with self._signal.droppable():
-                yield
+            yield
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit) or ranks.met_by_all(error):  # Ranks save together.
+                ranks.on_first(self.folder.check_present)
                 if self.checkpoints.latest != self.step:
-                    self._save(position)
+                    self._save(position or self._position())
                 if self.checkpoints.latest is not None:
                     console.say(f"Step {self.checkpoints.latest} is saved. To go on: {self.folder.resume_command}")
             raise
@@ -248,7 +295,7 @@ class Run:
         stateful = self.save_steps and hasattr(self._collector, "state_dict")
         return {"collector": self._collector.state_dict() if stateful else None, "random": get_random_state()}
 
-    def _save(self, position: dict[str, Any]) -> None:
+    def _save(self, position: dict[str, Any], by_time: bool = False) -> None:
         """A failure is reported and the run goes on: stopping would lose the steps that the next try may save."""
         if not (self.save_steps and self.step):
             return
@@ -257,7 +304,11 @@ class Run:
             "collector": position["collector"],
             "random": ranks.gather(position["random"]),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
+            "evaluator": getattr(self._evaluate, "state_dict", dict)(),
+            "unwritten": self._unwritten,
+            "by time": by_time,
         }
+        ranks.on_first(self.folder.check_present)
         try:
             ranks.on_first(self.folder.flush)
             self.checkpoints.save(self.step, state)
@@ -265,19 +316,8 @@ class Run:
             latest = self.checkpoints.latest
             left = "There is no earlier one." if latest is None else f"{self.checkpoints.folder(latest)} is intact."
             logger.warning("The checkpoint of step %d could not be saved: %s\n%s", self.step, error, left)
-        else:
-            self.checkpoints.prune(self.save_total_limit, also=[self._best[1]])
-
-    def _export(self, name: str) -> None:
-        def write() -> None:
-            partial = partial_folder(self.folder.path / name)
-            try:
-                self._model.save_pretrained(partial, merge=self.merge_lora)
-                put_in_place(partial, self.folder.path / name)
-            except SafetensorError as error:
-                raise OSError(error) from error
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-
-        with sharding.gathered(self._model, frozen=self.merge_lora), self.folder.writing(name):
-            ranks.on_first(write)
+        else:  # One that is saved by time pushes out none that was asked for by its step.
+            replaced = [step for step in self._saved_by_time if step != self.step]
+            self._saved_by_time = [self.step] if by_time else []
+            self.checkpoints.prune(self.save_total_limit + by_time, also=[self._best[1]], drop=replaced)
+        self._last_save = time.monotonic()

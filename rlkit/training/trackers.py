@@ -45,7 +45,7 @@ class TorchRLTracker:
 class _TensorBoard:
     """It has no tables, and renders text as Markdown: an indented block is shown as it was written."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_secrets: bool) -> None:
         from torchrl.record.loggers import TensorboardLogger
 
         self.logger = TensorboardLogger("tensorboard", str(folder))
@@ -67,12 +67,18 @@ class _TensorBoard:
 
 
 class _WandB:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_secrets: bool) -> None:
         from torchrl.record.loggers import WandbLogger
 
         project = os.environ.get("WANDB_PROJECT", _PROJECT)
         name = os.environ.get("WANDB_NAME", folder.name)
-        self.logger = WandbLogger(name, save_dir=folder, id=_run_id(folder), project=project, log_env_packages=False)
+        # It uploads the terminal's output, where a traceback may quote a secret.
+        options = {
+            "project": project,
+            "log_env_packages": False,
+            "settings": {"console": "off"} if has_secrets else None,
+        }
+        self.logger = WandbLogger(name, save_dir=folder, id=_run_id(folder), **options)
 
     def log_config(self, config: dict[str, Any]) -> None:
         self.logger.log_hparams(config)
@@ -88,7 +94,7 @@ class _WandB:
 class _Trackio:
     """Called directly: TorchRL's logger writes a row for each scalar."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_secrets: bool) -> None:
         self.trackio = import_extra("trackio", "trackio")
         # It resumes by name, and two folders can have one name.
         name = f"{folder.name}-{_run_id(folder)}"
@@ -108,7 +114,7 @@ class _Trackio:
 class _MLflow:
     """Called directly: TorchRL's logger can neither continue a run nor end one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_secrets: bool) -> None:
         self.mlflow = import_extra("mlflow", "mlflow")
         self.client = client = self.mlflow.MlflowClient()
         name, run_id = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT), _run_id(folder)
@@ -136,7 +142,7 @@ class _MLflow:
         self.client.set_terminated(self.id)
 
 
-TRACKERS: dict[str, Callable[[Path], Tracker]] = {
+TRACKERS: dict[str, Callable[[Path, bool], Tracker]] = {
     "tensorboard": _TensorBoard,
     "wandb": _WandB,
     "trackio": _Trackio,

@@ -3,13 +3,16 @@
 import csv
 import json
 import math
+import os
 import sys
+from pathlib import Path
 
 import pytest
 from torchrl.record.loggers import CSVLogger
 
 from rlkit.errors import InputError
 from rlkit.training.loggers import Loggers
+from rlkit.training.trackers import TRACKERS
 
 TEXT = "<b>bold</b> | *x*\r\n\n# title\r![](a.png)"
 CONFIG = {"learning_rate": 1e-5, "stop": ["\n"], "columns": {"a": "b"}, "data": None, "max_steps": 1}
@@ -179,3 +182,33 @@ def test_mlflow_continues_its_run_and_takes_any_metric_name(tmp_path, monkeypatc
     assert run.data.metrics == {"reward": 0.75, "rewards/_lambda_/mean": 2, "eval/pass_at_1": 0.5}
     assert [(x.step, x.value) for x in client.get_metric_history(run.info.run_id, "reward")] == [(1, 0.25), (2, 0.75)]
     assert client.load_table(experiment, "completions/step-1.json")["completion"][0] == TEXT
+
+
+@pytest.mark.parametrize("target", ["torchrl", *(pytest.param(name, marks=pytest.mark.slow) for name in TRACKERS)])
+def test_no_file_of_a_tracker_holds_a_secret(target, tmp_path, monkeypatch, no_warning):
+    """Not from the config, an episode, the command line or the terminal."""
+    monkeypatch.chdir(tmp_path)
+    settings = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
+    settings |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path / 'mlflow.db'}"}
+    for name, value in (settings | {"TRACKIO_PROJECT": "private"}).items():
+        monkeypatch.setenv(name, value)
+    for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL"):
+        monkeypatch.delenv(name, raising=False)
+    url = "https://me:pa55word@visible.example"
+    for name in ("argv", "orig_argv"):
+        monkeypatch.setattr(sys, name, ["rlkit", "--env_options", f"{{url: '{url}'}}"])
+    module = target == "torchrl" or pytest.importorskip(target)
+    own = CSVLogger("own", str(tmp_path)) if target == "torchrl" else target
+    loggers = Loggers([own], tmp_path / "run", {"env_options": {"api_key": "k3y-v4lue", "url": url}})
+    print(f"No answer from {url}")
+    loggers.log(1, {"reward": 1}, [EPISODES[0] | {"prompt": "Bad key k3y-v4lue"}])
+    loggers.close()
+    if target == "wandb":
+        module.teardown()
+    paths = [*tmp_path.rglob("*"), *Path(os.environ["TRACKIO_DIR"]).rglob("*")]
+    holding = {
+        text: [path.name for path in paths if path.is_file() and text in path.read_bytes()]
+        for text in (b"visible.example", b"pa55word", b"k3y-v4lue")
+    }
+    assert holding.pop(b"visible.example") and not any(holding.values()), holding

@@ -11,50 +11,12 @@ import pytest
 import torch
 import transformers
 from launch import finish, interrupt_twice, lines, start, steps_logged, tiny_flags, wait_for
+from loops import Batches, assert_ends_as_if_unbroken, saved, train
 from tiny import plain_scores, ragged_batch, tiny_policy
 
-from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, LoRA, Policy, Run, RunError
+from rlkit import GRPOLoss, InputError, Learner, LoRA, Policy, Run, RunError
 from rlkit.cli.main import main
 from rlkit.training.health import Health
-
-
-class Batches:
-    """Moves its position before it fails, as a collector does."""
-
-    def __init__(self, fails_at=None):
-        self.drawn, self.fails_at = 0, fails_at
-
-    def __next__(self):
-        self.drawn += 1
-        if self.drawn == self.fails_at:
-            raise RunError("The engine died.")
-        return ragged_batch(self.drawn, groups=1)
-
-    def state_dict(self):
-        return {"drawn": self.drawn}
-
-    def load_state_dict(self, state):
-        self.drawn = state["drawn"]
-
-
-def train(folder, max_steps=4, *, policy=None, collector=None, evaluate=None, in_step=lambda run: None, **options):
-    policy = policy or tiny_policy()
-    learner = Learner(GRPOLoss(policy), 1e-2)
-    with Run(folder, max_steps, **options) as run:
-        for batch in run.steps(policy, collector or Batches(), evaluate, learner=learner):
-            run.log(learner.step(GroupAdvantage()(batch)))
-            in_step(run)
-    return policy
-
-
-def saved(folder):
-    return sorted(os.listdir(folder / "checkpoints"))
-
-
-def assert_ends_as_if_unbroken(folder, **options):
-    resumed, unbroken = train(folder, resume=True, **options), train(folder.with_name("unbroken"), **options)
-    assert all(map(torch.equal, resumed.parameters(), unbroken.parameters()))
-    assert [line["step"] for line in lines(folder / "metrics.jsonl")] == [1, 2, 3, 4]
 
 
 def test_a_dead_engine_saves_the_last_whole_step(tmp_path):
@@ -215,6 +177,10 @@ HEALTHY = {
         ({"frac_reward_zero_std": 1.0, "frac_reward_missing": 1.0}, "no episode has had a reward"),
         ({"rewards/tags/mean": 0.0, "rewards/tags/std": 0.0}, '"tags" has given only 0'),
         ({"rewards/tags/mean": math.nan}, '"tags" has given only None'),
+        (
+            {"rewards/judge/mean": 0.5, "rewards/judge/missing": 7 / 8},
+            '"judge" has given no score to most completions (88%',
+        ),
         ({"completions/clipped_ratio": 0.7}, "--max_completion_length"),
         ({"entropy": 0.01}, "entropy has collapsed"),
         ({"sampling/sampling_logp_difference/mean": 0.3}, "have been apart"),

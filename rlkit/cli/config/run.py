@@ -18,6 +18,8 @@ class RunConfig(BaseConfig):
     """Evaluate this often, beside before the first step and after the last, and keep the best model."""
     save_steps: int = 50
     """Save a checkpoint this often, after the last step, and when stopped. 0 saves none."""
+    save_minutes: float = 10.0
+    """Also save when this long has passed without a checkpoint. 0 saves by steps alone."""
     save_total_limit: int = 2
     """How many of the last checkpoints to keep, beside the best."""
     resume: bool = field(default=False, metadata=ONCE)
@@ -30,8 +32,8 @@ class RunConfig(BaseConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "max_steps", "eval_steps", "save_total_limit")
-        self.at_least(0, "save_steps")
-        self.only_with(self.save_steps, "checkpoints (--save_steps above 0)", "save_total_limit")
+        self.at_least(0, "save_steps", "save_minutes")
+        self.only_with(self.save_steps, "checkpoints (--save_steps above 0)", "save_total_limit", "save_minutes")
         self.only_with(self.output_dir, "--output_dir", "resume")
 
     def check_place(self) -> None:
@@ -44,10 +46,13 @@ class RunConfig(BaseConfig):
             self.max_steps,
             eval_steps=self.eval_steps,
             save_steps=self.save_steps,
+            save_minutes=self.save_minutes,
             save_total_limit=self.save_total_limit,
             resume=self.resume,
             merge_lora=self.merge_lora,
             report_to=self.report_to,
             recipe=self.recipe,
             config=self.as_yaml(),
+            fixed_inputs=self.fixed_inputs(),
+            code_files=self.code_files(),
         )
