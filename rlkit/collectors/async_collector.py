@@ -9,12 +9,13 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
-from rlkit import ranks
+from rlkit import background, ranks
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.group import Group
@@ -62,7 +63,8 @@ class AsyncCollector(Collector):
         self._versions: list[int] = []
         self._metrics: dict[str, float] = {}
         self._idle, self._idle_since = 0.0, math.inf
-        self._has_work, self._has_news = threading.Event(), threading.Event()
+        self._has_work = threading.Event()
+        self._news: Future[None] = Future()
         self._closed = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="rlkit-collector", daemon=True)
@@ -106,6 +108,7 @@ class AsyncCollector(Collector):
             self._thread.join(min(self._turn.timeout, 30))
             if not self._thread.is_alive():
                 self.player.cancel()
+                background.wait([], 0)  # The envs that the thread asked to have closed.
         finally:
             self._engine.close()
 
@@ -132,12 +135,13 @@ class AsyncCollector(Collector):
                 self._backlog.finish(group)
             if groups := self._backlog.take(count, step):
                 return groups
-            if not self._has_news.wait(1.0 if ranks.count() == 1 else 0.02):
+            background.wait([self._news], 1.0 if ranks.count() == 1 else 0.02)
+            if not self._news.done():
                 with self._turn:  # This times out if the thread hangs.
                     pass
 
     def _take_arrivals(self) -> list[Group]:
-        self._has_news.clear()
+        self._news = Future()
         self._check()
         return [self._arrivals.pop() for _ in range(len(self._arrivals))]
 
@@ -147,7 +151,12 @@ class AsyncCollector(Collector):
         if self._closed:
             raise RunError("The collector is closed.")
 
+    def _tell(self) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self._news.set_result(None)
+
     def _run(self) -> None:
+        background.leave_calls_to_main()
         try:
             if (device := self.engine.policy.device).type == "cuda":
                 torch.cuda.set_device(device)
@@ -155,7 +164,7 @@ class AsyncCollector(Collector):
                 with self._turn.patiently():
                     if groups := self.player.poll():
                         self._arrivals.extend(groups)
-                        self._has_news.set()
+                        self._tell()
                     if not self.player.open:
                         self._idle_since = time.perf_counter()
                         self._has_work.clear()
@@ -163,7 +172,7 @@ class AsyncCollector(Collector):
                     return
         except BaseException as error:
             self._error = error
-            self._has_news.set()
+            self._tell()
 
 
 class _Turn:

@@ -50,7 +50,7 @@ class Collector:
         return self
 
     def __next__(self) -> TensorDict:
-        self.tally.counts.clear()
+        self.tally.new_batch()
         self._spent.clear()
         kept: list[Group] = []
         flat: list[Group] = []
@@ -69,7 +69,7 @@ class Collector:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What the latest batch does not show itself: skipped prompts and failed calls."""
+        """What the latest batch does not show itself: skipped prompts, failed calls and missing scores."""
         return dict(self.tally.counts)
 
     def state_dict(self) -> dict[str, Any]:

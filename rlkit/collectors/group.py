@@ -12,7 +12,7 @@ from rlkit.collectors.episode import Call, Episode, Job
 from rlkit.collectors.transcript import Transcript
 from rlkit.data.batch import RESERVED
 from rlkit.envs import Task
-from rlkit.rewards.rubric import Scores
+from rlkit.rewards.rubric import Scores, add_up
 
 
 @dataclass
@@ -24,12 +24,14 @@ class Group:
         rows: For ``from_rows``. Empty if the prompt was too long, or no env started.
         failures: For the env (``"env"``) and each reward (``"rewards/<name>"``), the traceback of each call; empty
             for a call that worked.
+        missing: For each reward, whether it gave no score, for each completion that it got.
         too_long: Says which prompt was skipped, if it was.
     """
 
     id: int
     rows: list[dict[str, Any]] = field(default_factory=list)
     failures: dict[str, list[str]] = field(default_factory=dict)
+    missing: dict[str, list[bool]] = field(default_factory=dict)
     too_long: str = ""
 
     @property
@@ -61,29 +63,40 @@ def score(task: Task, episodes: Sequence[Episode], trainer_state: Any, group: Gr
             "trainer_state": trainer_state,
         }
         scores = yield Call(task.rubric.submit(task.row, **arguments))
-        for name in scores.parts:
+        for name, values in scores.parts.items():
+            group.missing[f"rewards/{name}"] = list(map(math.isnan, values))
             error = scores.errors.get(name)
             group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
-    numbers = {episode: i for i, episode in enumerate(whole)}
+    own = [_env_reward(episode) for episode in whole]
+    parts = [own]
+    if scores.total:
+        # Beside a reward function's verdict, an env that paid nothing has paid 0.
+        own = [0.0 if math.isnan(x) and not math.isnan(y) else x for x, y in zip(own, scores.total, strict=True)]
+        parts = [own, scores.total]
+    totals = dict(zip(whole, add_up(parts), strict=True)) if not scores.errors else {}
+    numbers = {episode: i for i, episode in enumerate(whole) if scores.total}
     for episode, transcript in played.items():
-        group.rows += _rows(episode, transcript, scores, numbers.get(episode) if scores.total else None)
+        group.rows += _rows(episode, transcript, totals.get(episode, math.nan), scores, numbers.get(episode))
 
 
-def _rows(episode: Episode, transcript: Transcript, scores: Scores, number: int | None) -> list[dict[str, Any]]:
+def _env_reward(episode: Episode) -> float:
+    """NaN if the env gave none."""
+    # Left unscored, the episodes that never reach the env's verdict would drop out of the baseline and the mean.
+    unfinished = episode.task.env is not None and episode.task.rubric is None and not episode.done
+    return float(sum(episode.rewards)) if (episode.rewards or unfinished) and not episode.failure else math.nan
+
+
+def _rows(
+    episode: Episode, transcript: Transcript, total: float, scores: Scores, number: int | None
+) -> list[dict[str, Any]]:
     task = episode.task
-    rewards = {"env": sum(episode.rewards)} if episode.rewards and not episode.failure else {}
-    if task.env is not None and task.rubric is None and not (rewards or episode.done or episode.failure):
-        # Left unscored, the episodes that never reach the env's verdict would drop out of the baseline and the mean.
-        rewards = {"env": 0.0}
-    total = rewards.get("env", math.nan)
+    rewards = {} if math.isnan(own := _env_reward(episode)) else {"env": own}
     columns: Mapping[str, Any] = task.row
     if number is not None:
-        if scores.errors or not all(map(math.isnan, scores.total)):  # Else no reward applies but the env's.
-            total = rewards.get("env", 0.0) + scores.total[number]
+        if not math.isnan(total):
+            transcript.add_reward(total - rewards.get("env", 0.0))
         rewards |= {name: values[number] for name, values in scores.parts.items()}
         columns = {**columns, **{name: values[number] for name, values in scores.extra.items()}}
-        if not math.isnan(scores.total[number]):
-            transcript.add_reward(scores.total[number])
     metrics = {name: sum(values) / len(values) for name, values in scores.metrics.items()} | episode.metrics
     if episode.rollout.max_turn_length:
         metrics["completions/turn_clipped_ratio"] = float(episode.turn_limited and episode.stop_reason == "length")

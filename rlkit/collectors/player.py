@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers.trainer_callback import TrainerState
 
-from rlkit import ranks
+from rlkit import background, ranks
 from rlkit.collectors.chat import Chat
-from rlkit.collectors.episode import Call, Episode, Job, Overdue
+from rlkit.collectors.episode import Call, Episode, Job
 from rlkit.collectors.group import Group, score
 from rlkit.collectors.rollout import Rollout
 from rlkit.engines import Engine, Request
@@ -27,7 +26,7 @@ def expect_engine(engine: object) -> None:
 
 
 class Player:
-    """Runs the engine on the calling thread, and envs in the background.
+    """Runs the engine on the calling thread, and resumes each episode when its turn or its env's call ends.
 
     torch keeps its speed only while one thread uses it: a second team of OpenMP threads slows both.
 
@@ -88,8 +87,7 @@ class Player:
             for request, generation in self.engine.step():
                 self._resume(self._sampling.pop(request), generation)
         elif self._calling and not self._finished:
-            futures = [call.future for call in self._calling]
-            concurrent.futures.wait(futures, timeout=0.05, return_when=concurrent.futures.FIRST_COMPLETED)
+            background.wait([call.future for call in self._calling], 0.05)
         finished, self._finished = self._finished, []
         self.open -= len(finished)
         return finished
@@ -106,15 +104,16 @@ class Player:
 
     def _collect_calls(self) -> bool:
         """Resume the jobs whose calls have ended, in the order of the calls. Returns whether there were any."""
+        background.wait([], 0)
         for call, (_, started) in self._calling.items():
-            if (patience := started + call.patience - time.monotonic()) > 0:
-                concurrent.futures.wait([call.future], patience)
+            if (patience := started + call.patience - time.monotonic()) > 0 and not call.future.done():
+                background.wait([call.future], patience)
         now = time.monotonic()
         ended = [call for call in self._calling if call.future.done() or now > call.deadline]
         for call in ended:
             running, _ = self._calling.pop(call)
-            if call.future.cancel() or not call.future.done():
-                self._resume(running, error=Overdue())
+            if call.future.cancel():
+                self._resume(running, error=background.Overdue())
             elif error := call.future.exception():
                 self._resume(running, error=error)
             else:

@@ -21,7 +21,8 @@ class Rollout:
             is the last turn, the stop reason is ``"length"``.
         max_turns: The most turns. The stop reason is then ``"max_turns"``.
         max_prompt_length: A longer prompt is skipped and counted, as is one that fills the model's context.
-        env_timeout: Seconds for one call of an env. The episode then ends with ``"timeout"``, not scored.
+        env_timeout: Seconds for one call of an env, without its time in a queue. The episode then ends with
+            ``"timeout"``, not scored.
         episode_timeout: The same for a whole episode, checked whenever it is not sampling.
         sampling: How tokens are drawn.
         raw_prompts: Give the model a string prompt as it is, and not as a user message.

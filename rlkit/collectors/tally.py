@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rlkit.collectors.group import Group
@@ -25,13 +25,18 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+        self.counts: defaultdict[str, float] = defaultdict(int)
+        self._missing: dict[str, list[bool]] = {}
         self.unproven: dict[str, str] = {}
         self._groups_in_doubt: Counter[str] = Counter()
         self._worked: set[str] = set()
         self._reported: set[str] = set()
         self._failed_rounds: Counter[str] = Counter()
         self._skipped_in_a_row = 0
+
+    def new_batch(self) -> None:
+        self.counts.clear()
+        self._missing.clear()
 
     def add(self, groups: Sequence[Group]) -> None:
         """Take one round of groups."""
@@ -47,6 +52,8 @@ class Tally:
                 self._report("prompts/skipped", f"A prompt is too long: {group.too_long}.")
             for name, failures in group.failures.items():
                 calls.setdefault(name, []).extend(failures)
+            for name, gaps in group.missing.items():
+                self._missing.setdefault(name, []).extend(gaps)
         for name, outcomes in calls.items():
             failures = [outcome for outcome in outcomes if outcome]
             self.counts[f"{name}/failures"] += len(failures)
@@ -65,6 +72,10 @@ class Tally:
         for name, outcomes in calls.items():
             if failure := next(filter(None, outcomes), ""):
                 self._report(f"{name}/failures", f"A call of {name} failed; its episodes are not scored:\n{failure}")
+        for name, gaps in self._missing.items():
+            self.counts[f"{name}/missing"] = sum(gaps) / len(gaps)
+            if 2 * sum(gaps) > len(gaps) and not self.counts[f"{name}/failures"]:
+                self._report(f"{name}/missing", f"{name} gave no score to {sum(gaps)} of {len(gaps)} completions.")
 
     def require_proven(self) -> None:
         """Stop if an env or a reward has only ever failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import math
@@ -39,8 +40,8 @@ def check_env(
     """
     import cloudpickle
 
-    if not replies:
-        raise InputError("check_env needs at least one reply to play.")
+    if not replies or max_turns < 1:
+        raise InputError("check_env needs at least one reply and one turn to play.")
     if hasattr(source, "draw"):
         tasks: Any = source
         position = copy.deepcopy(tasks.state_dict())
@@ -105,15 +106,14 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
     worker = background.Worker()
 
     def call(name: str, function: Any, *args: Any) -> Any:
-        future = worker.submit(function, *args)
-        try:
-            error = future.exception(timeout)
-        except TimeoutError:
-            future.cancel()
-            raise _Fault(f"{name} took more than {timeout:g} s. Make it return, or raise the timeout.") from None
+        future = worker.submit(function, *args, timeout=timeout)
+        background.wait([future])
+        if isinstance(error := future.exception(), background.Overdue):
+            raise _Fault(f"{name} took more than {timeout:g} s. Make it return, or raise the timeout.")
         if error is not None:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = "" if frame.filename == background.__file__ else f" ({frame.filename}, line {frame.lineno})"
+            own = frame.filename.startswith(background.__path__[0])
+            place = "" if own else f" ({frame.filename}, line {frame.lineno})"
             raise _Fault(f"{name} raised {type(error).__name__}: {error}{place}{missing_await(error)}")
         return future.result()
 
@@ -137,14 +137,15 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
             yield copy.deepcopy(step)
             if step.done:
                 break
+        if hasattr(env, "on_episode_end"):
+            reward = call("on_episode_end(stop_reason)", env.on_episode_end, "stop" if step.done else "max_turns")
+            if reward is not None and not _is_finite(reward):
+                raise _Fault(f"on_episode_end() must return a finite number or None, not {reward!r:.100}.")
+            yield Step(reward=reward, done=step.done or reward is not None)
     finally:
-        # A call that hangs still has the episode's thread.
-        worker.close()
-        if hasattr(env, "close"):
-            try:
+        with contextlib.closing(worker):
+            if hasattr(env, "close"):
                 call("close()", env.close)  # type: ignore[union-attr]
-            finally:
-                worker.close()
 
 
 def _check_step(step: Any) -> None:

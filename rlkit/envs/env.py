@@ -28,11 +28,12 @@ class Step:
 
 
 class Env(Protocol):
-    """One episode, in messages. Either method may be ``async``; plain ones run on the episode's own thread.
+    """One episode, in messages. Each method may be ``async``.
 
-    Two members are optional. ``tools``, read after ``reset``, is a list of JSON schemas for the chat
-    template; with it, the model's tool calls are parsed into ``message["tool_calls"]``. ``close()`` is
-    called when the episode ends, however it ends.
+    Three members are optional. ``tools``, read after ``reset``, is a list of JSON schemas for the chat
+    template; with it, the model's tool calls are parsed into ``message["tool_calls"]``. ``on_episode_end(stop_reason)``
+    is called after the last turn, also at a limit, and may return one more reward. ``close()`` is called when the
+    episode ends, however it ends.
     """
 
     def reset(self, task: Task) -> Prompt | Awaitable[Prompt]:

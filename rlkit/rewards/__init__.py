@@ -1,8 +1,9 @@
 """Functions that score completions."""
 
+from rlkit.background import threadsafe
 from rlkit.rewards.judge import Judge
 from rlkit.rewards.maths import math_answer
-from rlkit.rewards.reward import RewardFunction, threadsafe
+from rlkit.rewards.reward import RewardFunction
 from rlkit.rewards.reward_model import RewardModel
 from rlkit.rewards.rubric import Rubric
 from rlkit.rewards.rules import exact_match, length_penalty, regex_format, think_format

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rlkit.background import threadsafe
 from rlkit.rewards.comparison import bare, same_answer
 from rlkit.rewards.final_answer import final_answers, marked_answers
 from rlkit.rewards.notation import in_ascii
 from rlkit.rewards.numbers import same_plain_number
 from rlkit.rewards.references import references
-from rlkit.rewards.reward import threadsafe
 from rlkit.rewards.text import Completion, replies
 
 MAX_CANDIDATES = 20

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from rlkit import background
 from rlkit.errors import InputError
 
 RewardFunction = Callable[..., Any]
-F = TypeVar("F", bound=RewardFunction)
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _ON_REQUEST = ("messages", "stop_reason")
 """Given only to a reward that names them, so that ``**kwargs`` holds what it holds in TRL."""
-
-
-def threadsafe(function: F) -> F:
-    """Mark a plain reward function as safe to run in threads, beside sampling and beside itself."""
-    function.threadsafe = True  # type: ignore[attr-defined]
-    return function
 
 
 class Reward:
@@ -32,18 +24,14 @@ class Reward:
     Attributes:
         name: Its name in metrics.
         arguments: The arguments that it names.
-        concurrent: Whether it may run beside sampling.
     """
 
     def __init__(self, function: RewardFunction, weight: float) -> None:
         if not callable(function):
             raise InputError(f"A reward must be a function, not {function!r}.")
-        layers = [function]
-        while isinstance(layers[-1], functools.partial):
-            layers.append(layers[-1].func)
+        inner = background.layers(function)[-1]
         self.function, self.weight = function, weight
-        self.name: str = getattr(layers[-1], "__name__", type(layers[-1]).__name__)
-        self.concurrent = background.is_async(function) or any(getattr(f, "threadsafe", False) for f in layers)
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in named):
@@ -82,7 +70,11 @@ class Reward:
             ) from None
         if len(values) != size:
             raise InputError(f"The reward {self.name} returned {len(values)} values for {size} completions.")
-        return [value if math.isfinite(value) else math.nan for value in values]
+        if infinite := next(filter(math.isinf, values), None):
+            raise InputError(
+                f"The reward {self.name} returned {infinite}. Return a finite number, or None for no score."
+            )
+        return values
 
 
 def _copy(name: str, value: Any) -> Any:

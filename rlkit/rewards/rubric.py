@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
-import inspect
 import math
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +13,6 @@ from typing import Any
 from rlkit import background
 from rlkit.errors import InputError
 from rlkit.rewards.reward import Reward, RewardFunction
-from rlkit.rewards.time_limit import Interrupted, call_within, can_interrupt
 
 _ENV = "env"
 """The name under which a batch keeps the env's own reward."""
@@ -46,13 +43,13 @@ class Rubric:
     Each is called once per group, by keyword, with ``prompts``, ``completions``, ``completion_ids`` and
     each column of the task as lists, and returns a float or ``None`` per completion.
 
-    Async and ``@threadsafe`` functions run beside sampling. Other functions run on the collecting thread,
-    between decoding steps, as TRL's do: many use signals or global state.
+    Functions that await, and ``@threadsafe`` ones, run beside sampling. Others run on the main thread, one call at a
+    time, as TRL's do: many use signals or global state.
 
     Args:
         functions: The reward functions. A name that is taken, or is ``env``, gets the function's position added.
         weights: One per function; 1 by default.
-        timeout: Seconds after which a call counts as failed.
+        timeout: Seconds after which a call counts as failed. Time in a queue does not count.
     """
 
     def __init__(
@@ -75,6 +72,11 @@ class Rubric:
         """The arguments that the functions name."""
         return {name for reward in self._rewards.values() for name in reward.arguments}
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each reward's weight, by its name in a batch."""
+        return {name: reward.weight for name, reward in self._rewards.items()}
+
     def check(self, columns: Sequence[str]) -> None:
         """Raise if a function needs an argument that the data cannot supply. Calls nothing."""
         for reward in self._rewards.values():
@@ -96,72 +98,34 @@ class Rubric:
             "log_metric": lambda name, value: scores.metrics.setdefault(name, []).append(float(value)),
             "log_extra": log_extra,
         }
-        results: dict[str, Any] = {}
-        running: dict[str, Future[Any]] = {}
-        for name, reward in self._rewards.items():
-            given = reward.select(arguments, columns)
-            if reward.concurrent:
-                running[name] = background.submit(reward.function, **given)
-            elif not can_interrupt():
-                running[name] = _in_order().submit(reward.function, **given)
-            else:
-                try:
-                    results[name] = self._call_here(name, functools.partial(reward.function, **given))
-                except Exception as error:
-                    scores.errors[name] = error
-                if inspect.isawaitable(results.get(name)):
-                    running[name] = background.run_async(results.pop(name))
+        calls = {
+            name: background.call_reward(functools.partial(x.function, **x.select(arguments, columns)), self.timeout)
+            for name, x in self._rewards.items()
+        }
+        return background.gather(calls.values(), lambda: self._collect(calls, scores, len(completions)))
 
-        async def wait() -> Scores:
-            calls = {name: asyncio.wrap_future(call) for name, call in running.items()}
-            await asyncio.wait(calls.values(), timeout=self.timeout)
-            for name, call in calls.items():
-                if call.cancel() or call.cancelled():
-                    if not self._rewards[name].concurrent:
-                        _in_order.cache_clear()  # The call may still hold that thread.
-                    scores.errors[name] = self._overdue(name)
-                elif (error := call.exception()) is not None:
-                    scores.errors[name] = error
-                else:
-                    results[name] = call.result()
-            return self._add_up(scores, results, len(completions))
-
-        if running:
-            return background.run_async(wait())
-        done: Future[Scores] = Future()
-        done.set_result(self._add_up(scores, results, len(completions)))
-        return done
-
-    def _call_here(self, name: str, call: Callable[[], Any]) -> Any:
-        try:
-            return call_within(self.timeout, call)
-        except Interrupted:
-            raise self._overdue(name) from None
-        except SystemExit as error:
-            if isinstance(error.code, int) and error.code > 128:  # From a signal's handler: the run is being stopped.
-                raise
-            raise background.failure(error) from None
-
-    def _overdue(self, name: str) -> TimeoutError:
-        return TimeoutError(f"The reward {name} took more than {self.timeout:g} s. Raise --reward_timeout.")
-
-    def _add_up(self, scores: Scores, results: Mapping[str, Any], size: int) -> Scores:
-        for name, reward in self._rewards.items():
-            scores.parts[name] = reward.values(results[name], size) if name in results else [math.nan] * size
-        scores.total = [0.0] * size
-        scored = [False] * size
-        for name, values in scores.parts.items():
-            if known := [value for value in values if not math.isnan(value)]:
-                # A gap takes its group's mean, which gives no advantage either way; 0 would be a verdict.
-                neutral = statistics.fmean(known)
-                for i, value in enumerate(values):
-                    scored[i] |= not math.isnan(value)
-                    scores.total[i] += self._rewards[name].weight * (neutral if math.isnan(value) else value)
-        scores.total = [x if ok and not scores.errors else math.nan for x, ok in zip(scores.total, scored, strict=True)]
+    def _collect(self, calls: Mapping[str, Future[Any]], scores: Scores, size: int) -> Scores:
+        for name, call in calls.items():
+            if isinstance(error := call.exception(), background.Overdue):
+                error = TimeoutError(f"The reward {name} took more than {self.timeout:g} s. Raise --reward_timeout.")
+            if error is not None:
+                scores.errors[name] = error
+            scores.parts[name] = self._rewards[name].values(call.result(), size) if error is None else [math.nan] * size
+        weighted = [[self._rewards[name].weight * x for x in values] for name, values in scores.parts.items()]
+        scores.total = [math.nan] * size if scores.errors or not weighted else add_up(weighted)
         return scores
 
 
-@functools.cache
-def _in_order() -> background.Worker:
-    """The one thread for unmarked functions where the caller's own cannot be interrupted."""
-    return background.Worker()
+def add_up(parts: Sequence[Sequence[float]]) -> list[float]:
+    """Each completion's sum of a group's rewards, in which NaN is a missing score.
+
+    A missing score takes the mean of that reward in the group, which gives no advantage either way; 0 would be a
+    verdict. A completion that no reward scored gets NaN.
+    """
+    means = [statistics.fmean([x for x in values if not math.isnan(x)] or [0.0]) for values in parts]
+    return [
+        math.nan
+        if all(map(math.isnan, own))
+        else sum(mean if math.isnan(x) else x for x, mean in zip(own, means, strict=True))
+        for own in zip(*parts, strict=True)
+    ]

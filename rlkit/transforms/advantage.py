@@ -40,7 +40,8 @@ class GroupAdvantage(Transform):
 
     def transform(self, batch: TensorDict) -> TensorDict:
         group, first = batch["group"], first_rows(batch)
-        if len(batch) and sum_by(first.long(), group).max() < 2:
+        # Failures may also leave one episode in each group. Only groups of one number their episodes as themselves.
+        if group.any() and torch.equal(batch["episode"], group):
             name = type(self).__name__
             raise InputError(f"{name} compares the episodes of a group, so num_generations must be at least 2.")
         difference, deviation, count = _centre(batch["reward"], first, group)

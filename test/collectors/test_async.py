@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tiny import plain_scores, tiny_policy
 
 import rlkit
+from rlkit import background
 from rlkit.cli.config import CollectorConfig
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.group import Group
@@ -44,6 +45,7 @@ def gated(held, turns=1):
     """Tasks whose episodes wait after the first turn, if their id is in ``held``, until the gate is set."""
     gate, waiting = threading.Event(), threading.Semaphore(0)
 
+    @background.threadsafe
     class Env:
         def reset(self, task):
             self.id, self.turns = task.id, 0
@@ -91,7 +93,7 @@ def test_staleness_is_bounded_and_logged_in_steps_not_updates(bound, device):
             assert collector.metrics["staleness/mean"] == pytest.approx(sum(ages) / len(ages))
             seen += ages
             while collector.player.open:
-                time.sleep(0.001)
+                background.wait([], 0.001)
             learner.step(rlkit.GroupAdvantage()(batch))
     assert policy.version == 21 and max(seen) == bound
 

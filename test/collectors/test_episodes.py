@@ -9,6 +9,7 @@ from tiny import CHATML, tiny_model, tiny_policy, tiny_tokenizer
 
 from rlkit import Collector, InputError, LocalEngine, Policy, RunError, Step, Tasks, ToolEnv
 from rlkit.data import column
+from rlkit.rewards import threadsafe
 
 LLAMA_3 = (
     "<|endoftext|>{% for m in messages %}<|im_start|>{{ m.role }}<|im_start|>\n\n"
@@ -148,6 +149,7 @@ def test_a_cut_last_turn_is_not_taken_for_finished_and_its_limit_is_told(limits,
 def test_one_episode_plays_all_its_turns_while_anothers_tool_is_blocked(is_async):
     numbers, other_done = itertools.count(), threading.Event()
 
+    @threadsafe
     class Blocking(Counting):
         def __init__(self):
             self.blocks = next(numbers) == 0

@@ -41,7 +41,7 @@ def test_rewards_of_every_kind_add_up_by_weight():
     assert scores.total == [1, 2, -3] and len(scores.parts) == 3
 
 
-@pytest.mark.parametrize("gap", [None, nan, math.inf])
+@pytest.mark.parametrize("gap", [None, nan])
 def test_a_missing_score_is_never_a_zero(gap):
     assert same(score([returning([1, gap, 0])]).total, [1, nan, 0])
     assert score([returning([1, gap, 0]), returning([2, 2, 2])]).total == [3, 2.5, 2]
@@ -128,11 +128,12 @@ def test_a_reward_may_use_signals_and_the_callers_handler_comes_back():
         rang = threading.Event()
         signal.signal(signal.SIGALRM, lambda *_: rang.set())
         signal.raise_signal(signal.SIGALRM)
+        signal.alarm(100)
         return [rang.is_set()] * 3
 
-    before = signal.getsignal(signal.SIGALRM)
+    before = signal.signal(signal.SIGALRM, print)
     assert score([reward]).total == [1, 1, 1]
-    assert signal.getsignal(signal.SIGALRM) is before and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+    assert signal.signal(signal.SIGALRM, before) is print and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
 def test_a_threadsafe_reward_runs_beside_the_caller_also_through_partial():
@@ -160,8 +161,8 @@ def test_a_reward_gets_copies_of_what_it_names_and_can_log():
     assert "1 values for 3" in str(*score([lambda log_extra: log_extra("x", [1])]).errors.values())
 
 
-@pytest.mark.parametrize("result", [None, 1.0, "101", [1, 2], [[1], [2], [3]]])
-def test_a_result_of_the_wrong_shape_is_an_error(result):
+@pytest.mark.parametrize("result", [None, 1.0, "101", [1, 2], [[1], [2], [3]], [1, -math.inf, 0], [math.inf] * 3])
+def test_a_result_of_the_wrong_shape_or_an_infinity_is_an_error(result):
     with pytest.raises(InputError, match="The reward <lambda>"):
         score([returning(result)])
 

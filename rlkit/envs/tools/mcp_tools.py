@@ -82,6 +82,9 @@ class MCPTools:
 
     def _tool(self, name: str, description: str, parameters: dict[str, Any]) -> Tool:
         async def call(**arguments: Any) -> str:
+            return await asyncio.wrap_future(background.run_async(ask(arguments)))  # On the connection's own loop.
+
+        async def ask(arguments: dict[str, Any]) -> str:
             import mcp
 
             connection = self._connect()

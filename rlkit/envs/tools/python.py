@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from rlkit.background import threadsafe
 from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.envs.tools.tool import ToolError
 
@@ -24,6 +25,7 @@ except Exception as error:
 def python_tool(sandbox: Sandbox) -> Callable[[str], str]:
     """The ``python`` tool, with the limits of ``sandbox``."""
 
+    @threadsafe
     def python(code: str) -> str:
         """Run a Python program and return what it prints. Only the standard library; nothing is kept between calls.
 

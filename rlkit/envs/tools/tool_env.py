@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +15,9 @@ from rlkit.envs.tools.tool import Tool, ToolError
 from rlkit.errors import InputError, RunError
 from rlkit.tasks.messages import Message, Prompt
 from rlkit.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+_reported: set[tuple[str, type]] = set()
 
 MALFORMED = "tool_call_error"
 """The key of an assistant message that says why its tool call could not be read."""
@@ -26,7 +31,7 @@ class ToolEnv:
 
     Args:
         tools: Plain or async functions, or ``Tool``s.
-        timeout: Seconds for one call. An overdue async tool is cancelled; a plain one is left on its thread.
+        timeout: Seconds for one call. An overdue tool is interrupted, or cancelled if it is async.
         max_output_chars: A longer result loses its middle.
     """
 
@@ -87,20 +92,19 @@ class ToolEnv:
         except (ToolError, InputError, RunError):
             raise
         except Exception as error:
+            if (name, type(error)) not in _reported:  # It may be the tool that is wrong, and not the model's call.
+                _reported.add((name, type(error)))
+                logger.warning(
+                    "The tool %s raised. The model reads such errors; this is the first:", name, exc_info=True
+                )
             raise ToolError(f"{type(error).__name__}: {error}") from error
 
     async def _call(self, tool: Tool, arguments: dict[str, Any]) -> Any:
-        call = asyncio.wrap_future(background.submit(tool.function, **tool.convert(arguments)))
+        function = functools.partial(tool.function, **tool.convert(arguments))
         try:
-            done, _ = await asyncio.wait([call], timeout=self.timeout)
-        finally:
-            call.cancel()
-        if not done:
-            raise ToolError(f"{tool.name} gave no result within {self.timeout:g} s.")
-        try:
-            return call.result()
-        except asyncio.CancelledError:  # The tool's own; that of the episode comes out of the wait.
-            raise ToolError(f"{tool.name} was cancelled.") from None
+            return await asyncio.wrap_future(background.call_tool(function, self.timeout))
+        except background.Overdue:
+            raise ToolError(f"{tool.name} gave no result within {self.timeout:g} s.") from None
 
     def _reply(self, text: str, address: dict[str, str]) -> Message:
         if (excess := len(text) - self.max_output_chars) > 0:

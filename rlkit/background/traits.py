@@ -1,0 +1,163 @@
+"""What can be told of a function that decides where it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import gc
+import inspect
+import signal
+import sys
+import time
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlkit.background.main_thread import is_main
+from rlkit.background.threads import submit
+
+Function = Callable[..., Any]
+
+_LONG_WAIT = 0.01
+_QUICK_CALLS = 20
+"""After so many calls in a row without a long wait, a function no longer counts as one that waits."""
+_FAR_OFF = 1e7
+_MOST_SEARCHED = 1000
+_AWAITS = {"GET_AWAITABLE", "GET_AITER"}
+
+
+def layers(function: Function) -> list[Any]:
+    """The function, and what it is a ``partial`` of."""
+    found: list[Any] = [function]
+    while isinstance(found[-1], functools.partial):
+        found.append(found[-1].func)
+    return found
+
+
+def is_threadsafe(function: Function) -> bool:
+    """Whether it is marked so, or is a method of a class that is."""
+    parts = layers(function)
+    return any(getattr(part, "threadsafe", False) is True for part in (*parts, getattr(parts[-1], "__self__", None)))
+
+
+def is_async(function: Function) -> bool:
+    """Whether it, or the ``__call__`` of a callable object, is an ``async def``."""
+    inner = layers(function)[-1]
+    return inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+
+
+def ever_awaits(function: Function) -> bool:
+    inner = layers(function)[-1]
+    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    return not isinstance(code, types.CodeType) or _has_await(code)
+
+
+@functools.lru_cache(1024)
+def _has_await(code: types.CodeType) -> bool:
+    return any(instruction.opname in _AWAITS for instruction in dis.get_instructions(code))
+
+
+@dataclass
+class Habits:
+    """What the calls of a plain function have shown: whether it waits, as for a server, and whether it uses signals."""
+
+    uses_signals: bool = False
+    _credit: int = 0
+    _measure: bool = True
+
+    @property
+    def waits(self) -> bool:
+        return self._credit > 0 and not self.uses_signals
+
+    def observe(self, function: Callable[[], Any]) -> Any:
+        """Call it."""
+        exact = self._measure and is_main()
+        start, computed, held_up = time.monotonic(), time.thread_time(), _held_up() if exact else 0.0
+        try:
+            with self._noting_alarms() if exact else contextlib.nullcontext():
+                return function()
+        except ValueError as error:
+            self.uses_signals |= "main thread" in str(error)
+            raise
+        finally:
+            idle = time.monotonic() - start - (time.thread_time() - computed)
+            self._measure = idle > _LONG_WAIT
+            if not self._measure:
+                self._credit = max(0, self._credit - 1)
+            elif self._credit or (exact and idle - (_held_up() - held_up) > _LONG_WAIT):
+                self._credit = _QUICK_CALLS
+
+    @contextlib.contextmanager
+    def _noting_alarms(self) -> Iterator[None]:
+        """Sets an alarm that never rings, to see if the function replaces it."""
+        if any(signal.getitimer(signal.ITIMER_REAL)):
+            yield
+            return
+        signal.setitimer(signal.ITIMER_REAL, _FAR_OFF, _FAR_OFF)
+        try:
+            yield
+        finally:
+            self.uses_signals |= signal.setitimer(signal.ITIMER_REAL, 0)[1] != _FAR_OFF
+
+
+_habits: dict[Any, Habits] = {}
+
+
+def habits(function: Function) -> Habits:
+    """Shared by all the instances of a method or a closure."""
+    inner = layers(function)[-1]
+    inner = inner if isinstance(inner, type) else inspect.unwrap(inner)
+    return _habits.setdefault(getattr(inner, "__code__", inner if isinstance(inner, type) else type(inner)), Habits())
+
+
+def _held_up() -> float:
+    """The most seconds that this thread has so far waited for a core or the GIL, which wakes it at short intervals."""
+    try:
+        import resource
+
+        wakings = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9 + wakings * sys.getswitchinterval()
+    except (AttributeError, OSError):  # Not Linux.
+        return 0.0
+
+
+def is_tied_to_a_thread(function: Function) -> bool:
+    """Whether it can reach an object that works only on the thread that made it.
+
+    Those are sqlite's connections, and greenlets, on which Playwright's sync API is built.
+    """
+    connection = getattr(sys.modules.get("sqlite3"), "Connection", ())
+    greenlet = getattr(sys.modules.get("greenlet"), "greenlet", ())
+    return bool(connection or greenlet) and any(
+        issubclass(type(x), greenlet) or (issubclass(type(x), connection) and submit(_refuses, x).result())
+        for x in _reachable(function)
+    )
+
+
+def _refuses(connection: Any) -> bool:
+    try:
+        connection.cursor()
+    except connection.ProgrammingError:
+        return True
+    return False
+
+
+def _reachable(start: Any) -> Iterator[Any]:
+    """The nearest objects: attributes, items, closures, and the globals that a function names."""
+    seen, queue = {id(start)}, deque([start])
+    while queue:
+        yield (x := queue.popleft())
+        if len(seen) > _MOST_SEARCHED or issubclass(type(x), type | types.ModuleType):
+            continue
+        if type(x) is types.FunctionType:
+            near = [x.__closure__, x.__defaults__, *map(x.__globals__.get, x.__code__.co_names)]
+        else:
+            near = [] if type(x) in (list, tuple, dict, set) and len(x) > _MOST_SEARCHED // 4 else gc.get_referents(x)
+        for other in filter(gc.is_tracked, near):
+            if id(other) not in seen:
+                seen.add(id(other))
+                queue.append(other)
