@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, SupportsFloat
 import numpy as np
 
 from rlkit import background
-from rlkit.collectors.chat import Chat
+from rlkit.chat import Renderer
 from rlkit.collectors.length_check import surely_exceeds
 from rlkit.collectors.rollout import Rollout
 from rlkit.collectors.transcript import Transcript
@@ -43,7 +43,7 @@ Job = Generator[Request | Call, Any, None]
 class Episode:
     """After ``play``: the ``transcript`` (``None`` if it never started), ``stop_reason`` and the env's ``rewards``."""
 
-    def __init__(self, task: Task, sample: int, chat: Chat, rollout: Rollout, context_length: int | None) -> None:
+    def __init__(self, task: Task, sample: int, chat: Renderer, rollout: Rollout, context_length: int | None) -> None:
         self.task, self.sample, self.chat, self.rollout = task, sample, chat, rollout
         self.context_length = context_length or math.inf
         self.transcript: Transcript | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.trainer_callback import TrainerState
 
 from rlkit import background, ranks
-from rlkit.collectors.chat import Chat
+from rlkit.chat import Renderer
 from rlkit.collectors.episode import Call, Episode, Job
 from rlkit.collectors.group import Group, score
 from rlkit.collectors.rollout import Rollout
@@ -38,7 +38,7 @@ class Player:
     def __init__(self, engine: Engine, rollout: Rollout) -> None:
         expect_engine(engine)
         self.engine, self.rollout = engine, rollout
-        self.chat = Chat(engine.policy.tokenizer, rollout.raw_prompts, rollout.chat_template_kwargs)
+        self.chat = Renderer(engine.policy.tokenizer, rollout.raw_prompts, rollout.chat_template_kwargs)
         self.trainer_state = TrainerState()
         self.open = 0
         self._sampling: dict[Request, _Running] = {}

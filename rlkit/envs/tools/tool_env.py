@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlkit import background
+from rlkit.chat import MALFORMED
 from rlkit.envs.env import Step
 from rlkit.envs.tools.tool import Tool, ToolError
 from rlkit.errors import InputError, RunError
@@ -18,9 +19,6 @@ from rlkit.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 _reported: set[tuple[str, type]] = set()
-
-MALFORMED = "tool_call_error"
-"""The key of an assistant message that says why its tool call could not be read."""
 
 
 class ToolEnv:

@@ -1,3 +1,0 @@
-from rlkit.chat import Renderer as Chat
-
-__all__ = ["Chat"]
