@@ -41,7 +41,7 @@ class DataConfig(BaseConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.data, self.eval_data = _one_source(self.data), _sets(self.eval_data)
+        self.data, self.eval_data = _one_source(self.data), named_sets(self.eval_data, "--eval_data")
         self.at_least(1, "eval_prompts")
         self.only_with(self.data, "--data", "split")
         self.only_with(self.data or self.eval_data, "--data", "eval_split")
@@ -94,8 +94,8 @@ def _one_source(words: Any) -> Any:
     return words[0] if words and words != ["null"] else None
 
 
-def _sets(words: Any) -> Any:
-    """A name that is given several times has several files."""
+def named_sets(words: Any, flag: str) -> Any:
+    """One source or, from ``name=file`` words, a dict of them. A name that is given several times has several files."""
     sets: dict[str, list[Any]] = {}
     for word in words if isinstance(words, list) else [] if words is None else [words]:
         if isinstance(word, str) and (named := re.fullmatch(r"([\w.-]+)=(.+)", word)) and not names_files(word):
@@ -103,6 +103,6 @@ def _sets(words: Any) -> Any:
         for name, files in (word if isinstance(word, dict) else {"": word}).items():
             sets.setdefault(name, []).extend(files if isinstance(files, list) else [files])
     if "" in sets and len(sets) > 1:
-        raise InputError(f"--eval_data {sets[''][0]} has no name, and others have. Give each set as name=file.")
+        raise InputError(f"{flag} {sets[''][0]} has no name, and others have. Give each set as name=file.")
     sources = {name: _one_source(files) for name, files in sets.items()}
     return sources.get("", sources or None)
