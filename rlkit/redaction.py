@@ -14,7 +14,7 @@ _SECRET_NAME = re.compile(
     r"|(^|_)api_(keys|tokens)$|(^|_)(key|token)(_\d+)?$"
 )
 _HARMLESS_NAME = re.compile(
-    r"(^|_)((answer|prompt|question|column|text|input|output|sort)_key|(eos|bos|pad|unk|stop|start|end)_token)$"
+    r"(^|_)((answer|prompt|question|column|text|input|output|sort)_key|(eos|bos|pad|unk|stop|start|end|max|min|per)_token)$"
 )
 _SECRETS_IN_TEXT = [
     re.compile(pattern)
@@ -61,7 +61,10 @@ def secret_remover(config: Any) -> Callable[[Any], Any]:
 
 def _redacted(value: Any, found: set[str], secret: bool = False) -> Any:
     if isinstance(value, Mapping):
-        return {key: _redacted(item, found, secret or _is_secret(key)) for key, item in value.items()}
+        return {  # The names in ``columns`` are those of the data, and its values are names too.
+            key: item if key == "columns" and not secret else _redacted(item, found, secret or _is_secret(key))
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         flags = [isinstance(item, str) and bool(re.fullmatch(r"--[\w-]+", item)) and _is_secret(item) for item in value]
         return [_redacted(item, found, secret or named) for item, named in zip(value, [False, *flags], strict=False)]

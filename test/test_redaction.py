@@ -42,6 +42,7 @@ def test_only_the_secret_is_hidden():
         "api_key": None,
         "eos_token": ".",
     }
+    plain |= {"columns": {"key": "answer"}, "cost_per_token": 0.1}
     assert without_secrets(plain) == plain
 
 

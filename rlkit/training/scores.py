@@ -107,7 +107,7 @@ def _prompts(tasks: Sequence[Task], batch: TensorDict, size: int) -> list[_Promp
     env_scores = {task.name for task in tasks if not all(map(math.isnan, of(task, rewards.get(_ENV))))}
     prompts = []
     for task in tasks:
-        weights = {name: x.weight for name, x in task.rubric._rewards.items()} if task.rubric is not None else {}
+        weights = dict(task.rubric.weights) if task.rubric is not None else {}
         if task.env is not None and (not weights or task.name in env_scores):
             weights[_ENV] = 1.0
         prompt = _Prompt(task, weights, of(task, totals), {name: of(task, rewards.get(name)) for name in weights})

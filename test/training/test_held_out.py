@@ -114,6 +114,17 @@ def test_in_a_mixture_a_reward_counts_only_where_it_applies(engine):
     assert (metrics["tasks/a/reward"], metrics["tasks/b/reward"]) == (0.3, 1)
 
 
+def test_a_judge_that_mostly_fails_shows_in_the_warning_the_evaluation_and_the_report(model_folder, tmp_path, caplog):
+    (tmp_path / "judge.py").write_text("def judge(completions):\n    return [1.0] + [None] * (len(completions) - 1)")
+    settings = {"num_generations": 8, "eval_num_generations": 8, "max_steps": 10, "max_completion_length": 1}
+    settings |= {"prompts_per_step": 1, "eval_data": tmp_path / "data.jsonl", "output_dir": tmp_path / "run"}
+    main([*tiny_flags(model_folder, tmp_path, reward="constant", **settings), "--reward", f"{tmp_path}/judge.py:judge"])
+    assert '"judge" has given no score to most completions (88% now)' in caplog.text
+    last = lines(tmp_path / "run/eval.jsonl")[-1]
+    assert (last["reward"], last["rewards/judge/missing"], last["rewards/constant/missing"]) == (1.125, 0.875, 0)
+    assert '"judge" gave no score to 88%' in read_run(tmp_path / "run", 10**6)["unscored"][0]
+
+
 def test_named_sets_have_their_own_metrics_under_the_eval_reward(model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, marks in {"easy": [1, 1], "hard": [1, 0, 0], "more": [0]}.items():
@@ -129,6 +140,18 @@ def test_named_sets_have_their_own_metrics_under_the_eval_reward(model_folder, t
     assert (last["step"], last["sets/easy/reward"], last["sets/hard/reward"], last["reward"]) == (2, 1, 0.25, 0.625)
     assert [(x["group"], x["task"]) for x in lines("eval/step-2.jsonl")] == [*enumerate(["easy"] * 2 + ["hard"] * 4)]
     assert [name for name in lines("metrics.jsonl")[0] if name.endswith("/std")] == ["rewards/vowels/std"]
+
+
+def test_rlkit_eval_takes_named_sets_and_a_folders_held_out_split(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for name, rows in {"data/train": 3, "data/test": 2, "one": 1}.items():
+        (tmp_path / f"{name}.jsonl").write_text('{"prompt": "a", "answer": "1"}\n' * rows)
+    flags = ["--model", str(model_folder), "--reward", "math_answer", "--max_completion_length", "1"]
+    main(["eval", *flags, "--data", "a=data", "b=one.jsonl", "--output_dir", "first"])
+    main(["eval", "--config", "first/config.yaml", "--output_dir", "again"])
+    (first,), (again,) = lines("first/eval.jsonl"), lines("again/eval.jsonl")
+    assert (first["sets/a/prompts"], first["sets/b/prompts"]) == (2, 1) and first == again
 
 
 def test_several_files_and_a_glob_are_one_set_from_any_folder(model_folder, tmp_path, monkeypatch):

@@ -87,12 +87,13 @@ function showHeadline(runs) {
   const headline = (source) => ["reward", "loss"].find((name) => runs.some((run) => run[source].has(name)));
   const [trained, held] = [headline("curves"), headline("evaluation")];
   const interval = runs.some((run) => run.evaluation.get(held)?.low) ? ", with its 95% interval" : "";
-  const heldOut = unique(runs.flatMap((run) => [...run.evaluation.keys()]));
+  const accuracies = unique(runs.flatMap((run) => [...run.evaluation.keys()]))
+    .filter((name) => /^(sets\/[^/]+\/)?rewards\/.+\/accuracy$/.test(name));
   const sameAsReward = (name) => runs.every(({ evaluation }) => `${evaluation.get(name)?.value}` === `${evaluation.get("reward")?.value}`);
   const charts = [
     metricChart(runs, "curves", trained, `Training ${trained}`),
     metricChart(runs, "evaluation", held, `Held-out ${held}${interval}`),
-    ...heldOut.filter((name) => /^(sets\/[^/]+\/)?rewards\/.+\/accuracy$/.test(name) && !sameAsReward(name))
+    ...accuracies.filter((name) => accuracies.length > 1 || !sameAsReward(name))
       .map((name) => metricChart(runs, "evaluation", name, `Held-out accuracy: ${name.replace(/^sets\/|rewards\/|\/accuracy$/g, "")}`)),
     ...runs.map((run) => timeChart(runs, run)),
   ];
