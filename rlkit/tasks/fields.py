@@ -102,6 +102,8 @@ class Fields:
 
     def _read_prompt(self, values: Row) -> Any:
         prompt = self._value(values, self._prompt)
+        if isinstance(prompt, str) and prompt.startswith("[") and layouts.is_conversation(messages := parsed(prompt)):
+            prompt = messages
         if self._is_alpaca:
             prompt = layouts.alpaca_prompt(prompt, self._value(values, self._input), self._value(values, self._history))
         prompt = layouts.split_last_reply(prompt)[0] if self._ends_in_reply else layouts.standard(prompt)

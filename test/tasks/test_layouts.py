@@ -31,6 +31,7 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
         (VERL, {"columns": {"reward_model.ground_truth": "answer"}}, ASKED),
         (VERL, {"columns": {"reward_model": "answer"}}, ASKED),
         (VERL, {"prompt_column": "extra_info.q.0"}, "6*7?"),
+        (VERL | {"prompt": repr(ASKED)}, {}, ASKED),
         (VERL | {"prompt": np.array(ASKED)}, {}, ASKED),
         (VERL | {"reward_model": json.dumps(VERL["reward_model"])}, {}, ASKED),
         ({"prompt": "6*7?", "reward_model.ground_truth": 42}, {}, "6*7?"),
