@@ -15,6 +15,7 @@ from torch import nn
 
 from rlkit.errors import InputError
 from rlkit.models import sharding
+from rlkit.run_folder import RunFolder
 from rlkit.training.checkpoints import checksum
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,10 @@ def code_digests(files: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
     return digests
 
 
-def compared(saved: Digests, now: Digests) -> Digests:
+def compared(folder: RunFolder, config: Mapping[str, Any], now: Digests) -> Digests:
     """Refuse a changed fixed input, and warn of changed code. Returns what to save."""
+    if not (saved := folder.saved_inputs() or {}):
+        _compare_names(folder.saved_config(), config)
     merged = {}
     for kind in ("fixed", "code"):
         before = saved.get(kind, {})
@@ -66,7 +69,7 @@ def compared(saved: Digests, now: Digests) -> Digests:
     return merged
 
 
-def compare_names(saved_config: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+def _compare_names(saved_config: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     """For a run of version 0.1.0, which saved no digests."""
     for flag in ("model", "eval_data"):
         names = [settings.get(flag) for settings in (saved_config, config)]

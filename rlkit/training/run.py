@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import os
 import time
@@ -19,7 +18,6 @@ from rlkit.process import tune_process
 from rlkit.random_state import get_random_state, set_random_state
 from rlkit.run_folder import RunFolder, json_lines
 from rlkit.training import console, inputs
-from rlkit.training.checkpoints import Checkpoints
 from rlkit.training.checks import check_context, check_disk, check_weights_saved
 from rlkit.training.evaluation import Evaluate
 from rlkit.training.exports import best_so_far, export, held_out_score
@@ -27,9 +25,8 @@ from rlkit.training.health import Health
 from rlkit.training.loggers import Loggers, check_loggers
 from rlkit.training.metrics import batch_metrics
 from rlkit.training.records import episode_records, rows_to_show
+from rlkit.training.saver import Saver
 from rlkit.training.signals import StopSignal
-
-logger = logging.getLogger(__name__)
 
 
 class Run:
@@ -79,16 +76,17 @@ class Run:
             raise InputError("save_steps and save_minutes must be 0 or more, and save_total_limit at least 1.")
         check_loggers(report_to)
         self.max_steps, self.eval_steps, self.merge_lora = max_steps, eval_steps, merge_lora
-        self.save_steps, self.save_minutes, self.save_total_limit = save_steps, save_minutes, save_total_limit
+        self.save_steps, self.save_total_limit = save_steps, save_total_limit
         ranks.join()
         self.folder = RunFolder(ranks.on_first(lambda: RunFolder(output_dir, recipe).path), recipe)
-        self.checkpoints = Checkpoints(self.folder.path / "checkpoints")
+        self._saver = Saver(self.folder, save_minutes, save_total_limit)
+        self.checkpoints = self._saver.checkpoints
         self.step = self.num_tokens = 0
         self._model: Any = None
         self._evaluated, self._best = -1, (-math.inf, -1)
         self._logged: dict[str, float] = {}
         self._unwritten: dict[str, str] = {}
-        self._saved_by_time: list[int] = []
+        self._step_time = 0.0
         self._config, self._settings, self._signal = config, yaml.safe_load(config) or {}, StopSignal()
         self._inputs = {"fixed": dict(fixed_inputs or {}), "code": inputs.code_digests(code_files)}
         with contextlib.ExitStack() as exits:
@@ -192,7 +190,7 @@ class Run:
         """The state to go on from. Nothing in the folder has changed if this raises."""
         if not resume:
             return None
-        if (saved := self.checkpoints.load()) is None:
+        if (saved := self._saver.load()) is None:
             if (self.folder.path / "final").exists():
                 raise InputError(f"{self.folder.path} has no checkpoint. Start a new run with its final/ as --model.")
             console.say(f"{self.folder.path} has no checkpoint yet, so the run starts from its beginning.")
@@ -214,9 +212,7 @@ class Run:
         check_context(model, collector)
         if self.save_steps or self._saved is not None:
             check_weights_saved(model, self._parts.values())
-        # A new checkpoint is whole before an old one goes.
-        most = self.save_total_limit + bool(self.eval_steps) + bool(self.save_minutes) + 1
-        more = self.save_steps and max(1, most - len(self.checkpoints.steps()))
+        more = self.save_steps and self._saver.still_to_fit(bool(self.eval_steps))
         ranks.on_first(lambda: check_disk(self.folder.path, model, self._parts.values(), more, self.merge_lora))
         if hasattr(collector, "trainer_state"):
             collector.trainer_state.max_steps = self.max_steps
@@ -225,12 +221,12 @@ class Run:
         if saved is not None:
             self._restore(saved)
         if self._resuming:  # Only now, so that a refused state leaves the folder as it was.
-            self._inputs = ranks.on_first(self._compare_inputs)
+            self._inputs = ranks.on_first(lambda: inputs.compared(self.folder, self._settings, self._inputs))
             self._best = max(self._best, ranks.on_first(lambda: best_so_far(self.folder)))
             self._begin(saved and saved.get("unwritten"))
         else:
             ranks.on_first(lambda: self.folder.describe(self._inputs))
-        self._last_save, self._step_time = time.monotonic(), 0.0
+        self._saver.restart_clock()
         where = f"{ranks.count()} ranks ({model.device.type})" if ranks.joined() else model.device
         dtype = str(model.dtype).removeprefix("torch.")
         console.say(f"Training on {where} in {dtype}, with float32 weights. Writing to {self.folder.path}")
@@ -244,13 +240,7 @@ class Run:
             part.load_state_dict(saved["parts"][name])
         if saved.get("evaluator") and self._evaluate is not None and hasattr(self._evaluate, "load_state_dict"):
             self._evaluate.load_state_dict(saved["evaluator"])
-        self._saved_by_time = [self.step] if saved.get("by time") else []
         set_random_state(saved["random"][ranks.index() % len(saved["random"])])
-
-    def _compare_inputs(self) -> inputs.Digests:
-        if (saved := self.folder.saved_inputs()) is None:
-            inputs.compare_names(self.folder.saved_config(), self._settings)
-        return inputs.compared(saved or {}, self._inputs)
 
     def _evaluate_and_save(self) -> None:
         def due(every: int | None) -> bool:
@@ -269,12 +259,8 @@ class Run:
             self._evaluated = self.step
         if best or (due(self.save_steps) and self.checkpoints.latest != self.step):
             self._save(self._position())
-        elif self.save_minutes and self.checkpoints.latest != self.step and ranks.on_first(self._time_is_up):
+        elif self.checkpoints.latest != self.step and self._saver.time_is_up(self._step_time):
             self._save(self._position(), by_time=True)
-
-    def _time_is_up(self) -> bool:
-        """Whether another step like the last would end too long after the last checkpoint."""
-        return time.monotonic() - self._last_save + self._step_time >= 60 * self.save_minutes
 
     @contextlib.contextmanager
     def _saving_on_error(self, position: dict[str, Any] | None = None) -> Iterator[None]:
@@ -296,7 +282,6 @@ class Run:
         return {"collector": self._collector.state_dict() if stateful else None, "random": get_random_state()}
 
     def _save(self, position: dict[str, Any], by_time: bool = False) -> None:
-        """A failure is reported and the run goes on: stopping would lose the steps that the next try may save."""
         if not (self.save_steps and self.step):
             return
         state = {
@@ -306,18 +291,5 @@ class Run:
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
             "evaluator": getattr(self._evaluate, "state_dict", dict)(),
             "unwritten": self._unwritten,
-            "by time": by_time,
         }
-        ranks.on_first(self.folder.check_present)
-        try:
-            ranks.on_first(self.folder.flush)
-            self.checkpoints.save(self.step, state)
-        except OSError as error:
-            latest = self.checkpoints.latest
-            left = "There is no earlier one." if latest is None else f"{self.checkpoints.folder(latest)} is intact."
-            logger.warning("The checkpoint of step %d could not be saved: %s\n%s", self.step, error, left)
-        else:  # One that is saved by time pushes out none that was asked for by its step.
-            replaced = [step for step in self._saved_by_time if step != self.step]
-            self._saved_by_time = [self.step] if by_time else []
-            self.checkpoints.prune(self.save_total_limit + by_time, also=[self._best[1]], drop=replaced)
-        self._last_save = time.monotonic()
+        self._saver.save(self.step, state, self._best[1], by_time)

@@ -83,7 +83,8 @@ def test_a_failed_log_write_saves_the_step_and_resuming_logs_it(name, tmp_path):
 def test_a_default_run_is_saved_every_ten_minutes_and_keeps_what_was_asked_for(tmp_path, monkeypatch):
     clock, seen = SimpleNamespace(now=0), []
     timer = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
-    monkeypatch.setattr("rlkit.training.run.time", timer)
+    for module in ("run", "saver"):
+        monkeypatch.setattr(f"rlkit.training.{module}.time", timer)
 
     def three_minutes(run):
         clock.now += 180
