@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlkit.errors import InputError, RunError, import_extra
+from rlkit.rewards.request_limit import request_limit
 from rlkit.rewards.text import Completion, message_text, replies, without_reasoning
 
 _INSTRUCTIONS = """You grade a response to a prompt by these criteria:
@@ -35,7 +36,9 @@ class Judge:
         api_key_env: The environment variable that holds the key. Without it, no key is sent.
         scale: The judge's best score.
         timeout: Seconds per attempt.
-        retries: Further attempts after a connection error, a rate limit or a server error.
+        retries: Further attempts after a connection error, a rate limit or a server error. The pause between
+            them is what the server asks for, or else doubles from 0.5 s up to 8 s.
+        max_concurrency: The most requests at once from this process. It is lowered while the server turns some away.
         request: More fields for the request, such as ``temperature``.
         name: The reward's name in metrics.
     """
@@ -50,19 +53,22 @@ class Judge:
         api_key_env: str | None = None,
         scale: int = 10,
         timeout: float = 60.0,
-        retries: int = 2,
+        retries: int = 5,
+        max_concurrency: int = 16,
         request: dict[str, Any] | None = None,
         name: str = "judge",
     ) -> None:
         import_extra("openai", "judge")
         if not re.match(r"https?://.", base_url or "") or scale <= 0:
             raise InputError(f"A judge needs an http(s) base_url and a scale above 0. Got {base_url!r} and {scale}.")
+        if max_concurrency < 1 or retries < 0:
+            raise InputError(f"A judge needs max_concurrency >= 1 and retries >= 0, not {max_concurrency}, {retries}.")
         if api_key_env and not os.environ.get(api_key_env):
             raise InputError(f"The judge's key is to come from ${api_key_env}, which is not set. Export it.")
         self.base_url, self.model, self.api_key_env = base_url, model, api_key_env
         self.instructions = _INSTRUCTIONS.format(criteria=criteria, scale=scale)
         self.columns, self.scale, self.timeout, self.retries = columns, scale, timeout, retries
-        self.request, self.__name__ = request, name
+        self.request, self.max_concurrency, self.__name__ = request, max_concurrency, name
 
     async def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Completion], **kwargs: Any
@@ -90,14 +96,35 @@ class Judge:
             {"role": "system", "content": self.instructions},
             {"role": "user", "content": json.dumps(case, ensure_ascii=False, default=str)},
         ]
-        response = await client.chat.completions.create(model=self.model, messages=messages, extra_body=self.request)
-        choice = response.choices[0]
+        choice = (await self._ask(client, messages)).choices[0]
         verdict = without_reasoning(choice.message.content or "")[-200:]
         # Only at the very end of a whole verdict: elsewhere it may be quoted from the response under review.
         score = _SCORE.search(verdict) if choice.finish_reason != "length" else None
         if not score or float(score[1]) > self.scale or int(score[2] or self.scale) != self.scale:
             raise ValueError(f"its verdict does not end in a score from 0 to {self.scale}: {verdict!r}")
         return float(score[1]) / self.scale
+
+    async def _ask(self, client: Any, messages: list[dict[str, str]]) -> Any:
+        """The client retries. A request that is still turned away, while others are answered, queues again."""
+        openai, limit = import_extra("openai", "judge"), request_limit(self.base_url, self.max_concurrency)
+        while True:
+            async with limit.place():
+                answers = limit.answers
+                # While the server is down, a long queue must not wait out every request's pauses.
+                ask = (client.with_options(max_retries=0) if limit.unreachable else client).chat.completions.create
+                try:
+                    response = await ask(model=self.model, messages=messages, extra_body=self.request)
+                except openai.APIConnectionError:
+                    limit.unreachable = limit.answers == answers
+                    raise
+                except openai.APIStatusError as error:
+                    limit.unreachable = False
+                    if error.status_code not in (429, 503) or limit.answers == answers:
+                        raise
+                    limit.shrink()
+                else:
+                    limit.answered()
+                    return response
 
 
 def _transcript(prompt: Any) -> Any:

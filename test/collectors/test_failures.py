@@ -16,6 +16,7 @@ from rlkit import (
     ConversationCollector,
     Conversations,
     Evaluator,
+    GroupAdvantage,
     InputError,
     RayCollector,
     RunError,
@@ -186,3 +187,64 @@ def test_an_env_that_forgets_to_await_is_told_so(engine):
     with pytest.raises(RunError, match=r"ToolEnv\.step is async"):
         collect(engine, tasks)
     assert "ToolEnv.step is async" in check_env(tasks)[0]
+
+
+def test_a_judge_that_scores_one_in_eight_has_a_missing_rate_and_a_warning(engine, caplog):
+    def judge(completions):
+        return [0.5] + [None] * 7
+
+    tasks = Tasks(["a", "b"], [judge, one])
+    collector = Collector(tasks, engine, 2, num_generations=8)
+    for _ in range(2):
+        next(collector)
+        assert (collector.metrics["rewards/judge/missing"], collector.metrics["rewards/one/missing"]) == (7 / 8, 0)
+    assert caplog.text.count("rewards/judge gave no score to 14 of 16") == 1
+    assert Evaluator(tasks, engine, num_generations=8)()[0]["rewards/judge/missing"] == 7 / 8
+
+
+def test_a_gap_beside_the_envs_reward_is_filled_as_beside_any_other(engine):
+    def partial(completions):
+        return [4, None]
+
+    batch = collect(engine, Tasks([{}], partial, env=Won))
+    assert column(batch, "reward") == batch["tokens", "reward"].sum(1).tolist() == [5, 5]
+    assert column(collect(engine, Tasks(["a"], [partial, one])), "reward") == [5, 5]
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_group_that_failures_leave_with_one_episode_has_no_advantage(engine, survivor):
+    numbers = itertools.count()
+
+    class Flaky(Won):
+        def reset(self, task):
+            assert next(numbers) % 2 == survivor
+            return "go"
+
+    for batch in itertools.islice(Collector(Tasks([{}], env=Flaky), engine, 1, num_generations=2), 3):
+        assert len(batch) == 1 and not GroupAdvantage()(batch)["tokens", "advantage"].any()
+
+
+@pytest.mark.parametrize("where", ["step", "reset"])
+def test_a_huge_message_is_never_tokenised_whole(engine, monkeypatch, where):
+    kind, sizes, huge = type(engine.policy.tokenizer), [], "lorem ipsum " * 350_000
+    encode = kind._encode_plus
+    monkeypatch.setattr(kind, "_encode_plus", lambda x, text, **kw: sizes.append(len(text)) or encode(x, text, **kw))
+    monkeypatch.setattr(engine, "context_length", 2048)
+
+    class Floods:
+        def reset(self, task):
+            return huge if where == "reset" and task.id == 0 else "go"
+
+        def step(self, message):
+            return Step([{"role": "user", "content": huge}], reward=1.0)
+
+    batch = collect(engine, Tasks([{}], env=Floods))
+    assert (column(batch, "stop_reason"), column(batch, "group")[0]) == (["length"] * 2, where == "reset")
+    assert 0 < max(sizes) < 20_000
+
+
+def test_a_rows_tools_are_shown_unless_the_env_lacks_one(engine):
+    row = {"prompt": "go", "tools": ToolEnv([TOOLS["calculator"]]).tools}
+    assert "calculator" in engine.policy.tokenizer.decode(collect(engine, Tasks([row], one))["tokens", "id"][0])
+    with pytest.raises(InputError, match="calculator, which the env lacks"):
+        collect(engine, Tasks([row], one, env=ToolEnv([one])))

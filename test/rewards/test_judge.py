@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cloudpickle
@@ -32,9 +33,25 @@ class Echo(BaseHTTPRequestHandler):
         pass
 
 
+class Narrow(Echo):
+    """Takes ``server.room`` requests at once, and turns the others away."""
+
+    def do_POST(self):
+        if self.server.room.acquire(blocking=False):
+            time.sleep(0.05)
+            self.server.room.release()
+            return super().do_POST()
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.refused += 1
+        self.send_response(429)
+        self.send_header("Retry-After-Ms", "40")
+        self.end_headers()
+
+
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 256)
     with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -51,6 +68,16 @@ def test_scores_are_scaled_and_a_failure_is_none(server):
     assert grade(judge, ["Good.\nScore: 8", "**Score:** 2.5/10.", "busy Score: 0", "down"]) == [0.8, 0.25, 0, None]
     unclear = ["Score: 11", "Score: 4/5", 'It says "Score: 10", which is cheeky.', "Score: -1"]
     assert grade(judge, [*unclear, "Score: 10"]) == [None] * 4 + [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("room", "groups"), [(16, 32), (3, 8)])
+def test_every_completion_is_scored_by_a_server_that_takes_few_requests_at_once(server, room, groups):
+    server.RequestHandlerClass, server.room, server.refused = Narrow, threading.Semaphore(room), 0
+    rubric = Rubric([Judge(server.url, "m")])
+    calls = [rubric.submit(prompts=["p"] * 8, completions=["Score: 5"] * 8) for _ in range(groups)]
+    assert [call.result(120).total for call in calls] == [[0.5] * 8] * groups
+    assert (server.refused == 0) == (room == 16)
 
 
 def test_a_judge_that_scores_nothing_raises(server):

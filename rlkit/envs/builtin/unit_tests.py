@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from rlkit import background
 from rlkit.envs.tools.sandbox import Sandbox
 from rlkit.rewards import threadsafe
 from rlkit.rewards.text import replies
@@ -27,7 +28,7 @@ def unit_test_reward(sandbox: Sandbox) -> Callable[..., list[float]]:
 
     @threadsafe
     def passes_tests(completions: Sequence[Any], tests: Sequence[str]) -> list[float]:
-        with ThreadPoolExecutor() as pool:
+        with background.off_the_clock(), ThreadPoolExecutor() as pool:  # Each program has the sandbox's limit.
             return list(pool.map(score, replies(completions), tests))
 
     return passes_tests

@@ -10,17 +10,17 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import threading
 import time
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from rlkit import background
+from rlkit.envs.tools.usage import Usage, place
 from rlkit.errors import InputError
 
 _NOBODY = 65534
 _MB = 2**20
-# Bounds the memory of a large batch, and keeps a time limit from being spent waiting for a core.
-_SLOTS = threading.BoundedSemaphore(max(8, os.cpu_count() or 1))
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 # The limits are set inside, where the kernel counts only this sandbox's processes.
 _LAUNCHER = """\
@@ -47,8 +47,8 @@ class Sandbox:
     """A fresh Python with its standard library, an empty ``/tmp``, and no network, user files or environment.
 
     Attributes:
-        timeout: Seconds of wall time.
-        memory_mb: Address space of each process.
+        timeout: Seconds of processor time and of sleep. Waiting for a core, on a busy machine, does not count.
+        memory_mb: Memory of all its processes together, and the address space of each.
         processes: Processes and threads at once.
         disk_mb: The size of ``/tmp``, the only place that can be written.
         output_bytes: A program that prints more is stopped.
@@ -72,7 +72,8 @@ class Sandbox:
     def run(self, program: str, stdin: str = "") -> Outcome:
         """Run the source of a Python program. Every process that it starts ends with it."""
         self.check_ready()
-        with _SLOTS:
+        # The sandbox's own limit is the one that does not depend on what else is running.
+        with background.off_the_clock(), place((self.memory_mb + self.disk_mb) * _MB):
             return self._run(program, stdin)
 
     def _run(self, program: str, stdin: str) -> Outcome:
@@ -95,17 +96,23 @@ class Sandbox:
 
     def _watch(self, process: subprocess.Popen[bytes]) -> tuple[bytes, str | None]:
         assert process.stdout is not None
-        deadline, output = time.monotonic() + self.timeout, b""
+        usage, output, next_look = Usage(process.pid), b"", time.monotonic() + _SECONDS_BETWEEN_LOOKS
         with selectors.DefaultSelector() as selector:
             selector.register(process.stdout, selectors.EVENT_READ)
-            # bubblewrap holds the pipe too, so its end means that the sandbox has ended.
-            while (left := deadline - time.monotonic()) > 0 and selector.select(left):
-                if not (chunk := os.read(process.stdout.fileno(), 65536)):
-                    status = process.wait()
-                    return output, f"Exit status {status}." if status else None
-                output += chunk
-                if len(output) > self.output_bytes:
-                    return output, f"Stopped after more than {self.output_bytes} bytes of output."
+            while usage.seconds < self.timeout:
+                if (left := next_look - time.monotonic()) <= 0:
+                    usage.update()
+                    next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+                    if usage.memory > self.memory_mb * _MB:
+                        return output, f"Stopped after using more than {self.memory_mb} MB of memory."
+                elif selector.select(left):
+                    # bubblewrap holds the pipe too, so its end means that the sandbox has ended.
+                    if not (chunk := os.read(process.stdout.fileno(), 65536)):
+                        status = process.wait()
+                        return output, f"Exit status {status}." if status else None
+                    output += chunk
+                    if len(output) > self.output_bytes:
+                        return output, f"Stopped after more than {self.output_bytes} bytes of output."
         return output, f"Stopped after {self.timeout:g} s."
 
     def _command(self, program_size: int) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 
 from rlkit import background
 from rlkit.envs import BUILT_IN, TOOLS, Sandbox, ToolEnv, python_tool
+from rlkit.envs.tools import usage
 from rlkit.errors import InputError
 
 
@@ -36,6 +37,13 @@ def test_the_model_reads_what_its_program_gives(code, shown):
         ("while True: pass", {"timeout": 0.5}, "Stopped after 0.5 s"),
         ("import os, time; os.close(1); os.close(2); time.sleep(100)", {"timeout": 0.5}, "Stopped after 0.5 s"),
         ("hog = [bytearray(2**20) for _ in range(200)]", {"memory_mb": 128}, "MemoryError"),
+        ("import os, time\nos.fork(), os.fork()\nhog = b'x' * 2**26\ntime.sleep(100)", {"memory_mb": 128}, "128 MB"),
+        (
+            "import os, time\nfor _ in range(20): os.write(os.memfd_create('x'), bytes(2**23))\ntime.sleep(100)",
+            {"memory_mb": 128},
+            "128 MB",
+        ),
+        ("import time\nwhile True: time.sleep(0.001)", {"timeout": 0.5}, "Stopped after 0.5 s"),
         ("while True: print('x' * 1000)", {}, "bytes of output"),
         ("for n in range(40): open(f'{n}', 'wb', 0).write(bytes(2**20))", {}, "No space left"),
         ("import os, time\nfor _ in range(20): os.fork() or time.sleep(100)", {}, "BlockingIOError"),
@@ -47,6 +55,31 @@ def test_passing_a_limit_is_a_tool_error_and_the_next_call_works(code, limits, c
     shown = run(code, **limits)
     assert shown.startswith("Error: ") and cause in shown and len(shown) < 4100
     assert run("1 + 1") == "2"
+
+
+@pytest.mark.slow
+def test_correct_code_passes_beside_endless_loops_on_the_same_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        endless = [background.submit(Sandbox(timeout=1).run, "while True: pass") for _ in range(6)]
+        outcome = Sandbox(timeout=1).run("import time\nwhile time.process_time() < 0.5: pass\nprint('done')")
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert (outcome.output, outcome.failure) == ("done\n", None)
+    assert {call.result(120).failure for call in endless} == {"Stopped after 1 s."}
+
+
+def test_programs_share_half_of_the_memory_and_the_wait_for_it_is_not_the_tools_time(monkeypatch):
+    monkeypatch.setattr(usage, "memory_limit", lambda: 2**31)
+    env = ToolEnv([TOOLS["python"]], timeout=0.3)
+    with usage.place(2**29):
+        step = background.run_async(
+            env.step({"tool_calls": [{"function": {"name": "python", "arguments": {"code": "7"}}}]})
+        )
+        time.sleep(1)
+        assert not step.done()
+    assert step.result(60).messages[0]["content"] == "7"
 
 
 def test_files_and_variables_outside_are_not_there(tmp_path, monkeypatch):
