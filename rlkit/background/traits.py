@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlkit.background.call import Interrupted
 from rlkit.background.main_thread import is_main
 from rlkit.background.threads import submit
 
@@ -63,32 +64,45 @@ def _has_await(code: types.CodeType) -> bool:
 
 @dataclass
 class Habits:
-    """What the calls of a plain function have shown: whether it waits, as for a server, and whether it uses signals."""
+    """What the calls of a plain function have shown.
 
-    uses_signals: bool = False
+    Attributes:
+        needs_main: It has used signals, or has had to be interrupted while it computed.
+    """
+
+    needs_main: bool = False
     _credit: int = 0
     _measure: bool = True
 
     @property
     def waits(self) -> bool:
-        return self._credit > 0 and not self.uses_signals
+        """Whether it spends its time waiting, as for a server, and may do so on a thread."""
+        return self._credit > 0 and not self.needs_main
 
     def observe(self, function: Callable[[], Any]) -> Any:
-        """Call it."""
-        exact = self._measure and is_main()
-        start, computed, held_up = time.monotonic(), time.thread_time(), _held_up() if exact else 0.0
+        """Call it. The exact measure costs more, so it is taken at the first call, and after one that was slow."""
+        exact, interrupted = self._measure and is_main(), False
+        before, start, computed = _schedule() if exact else None, time.monotonic(), time.thread_time()
         try:
             with self._noting_alarms() if exact else contextlib.nullcontext():
                 return function()
-        except ValueError as error:
-            self.uses_signals |= "main thread" in str(error)
+        except (ValueError, Interrupted) as error:
+            interrupted = isinstance(error, Interrupted)
+            self.needs_main |= "main thread" in str(error)
             raise
         finally:
-            idle = time.monotonic() - start - (time.thread_time() - computed)
-            self._measure = idle > _LONG_WAIT
-            if not self._measure:
+            computed = time.thread_time() - computed
+            idle = time.monotonic() - start - computed
+            if before and (after := _schedule()):
+                # A thread that waits for the GIL wakes at each switch interval.
+                sleeps, queued = after[0] - before[0], after[1] - before[1]
+                idle = idle - queued - sleeps * sys.getswitchinterval() if sleeps else 0.0
+            waited = idle > max(_LONG_WAIT, computed / 2)
+            self.needs_main |= interrupted and is_main() and not waited
+            self._measure = waited or (exact and time.monotonic() - start - computed > _LONG_WAIT)
+            if not waited:
                 self._credit = max(0, self._credit - 1)
-            elif self._credit or (exact and idle - (_held_up() - held_up) > _LONG_WAIT):
+            elif exact or self._credit:
                 self._credit = _QUICK_CALLS
 
     @contextlib.contextmanager
@@ -101,7 +115,7 @@ class Habits:
         try:
             yield
         finally:
-            self.uses_signals |= signal.setitimer(signal.ITIMER_REAL, 0)[1] != _FAR_OFF
+            self.needs_main |= signal.setitimer(signal.ITIMER_REAL, 0)[1] != _FAR_OFF
 
 
 _habits: dict[Any, Habits] = {}
@@ -114,15 +128,15 @@ def habits(function: Function) -> Habits:
     return _habits.setdefault(getattr(inner, "__code__", inner if isinstance(inner, type) else type(inner)), Habits())
 
 
-def _held_up() -> float:
-    """The most seconds that this thread has so far waited for a core or the GIL, which wakes it at short intervals."""
+def _schedule() -> tuple[int, float] | None:
+    """How often this thread has gone to sleep, and for how many seconds it has waited for a core. Linux only."""
     try:
         import resource
 
-        wakings = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9 + wakings * sys.getswitchinterval()
-    except (AttributeError, OSError):  # Not Linux.
-        return 0.0
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued
+    except (AttributeError, OSError):
+        return None
 
 
 def is_tied_to_a_thread(function: Function) -> bool:

@@ -69,6 +69,15 @@ def shout(text: str) -> str:
     return text.upper()
 
 
+class Timed:
+    def reset(self, task):
+        return task.prompt
+
+    def step(self, message):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        return rlkit.Step(reward=1.0, done=True)
+
+
 class TwoTurns:
     def reset(self, task):
         self.turns = 0
@@ -130,6 +139,10 @@ class TestOnOneCluster:
                 assert not any(word.endswith("dashboard.py") for word in process.cmdline())
                 listening += [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
+
+    def test_an_env_may_use_signals(self, own):
+        with on_ray(rlkit.Tasks(ROWS, env=own("Timed")), tiny_policy(), workers=1) as collector:
+            assert next(collector)["reward"].tolist() == [1] * 8
 
     def test_in_step_it_gives_the_rows_and_the_evaluation_of_the_plain_collector(self, own):
         def run(make):

@@ -333,6 +333,23 @@ def test_an_infinite_reward_from_an_env_is_an_error(play):
         play(Tasks([{}], env=Infinite))
 
 
+def test_a_signal_to_stop_ends_the_calls_that_run_between_passes():
+    def queue():
+        background.leave_calls_to_main()
+        return [background.call_reward(reward, 20) for reward in (stopped, power)]
+
+    def stopped():
+        signal.raise_signal(signal.SIGTERM)
+        power()
+
+    noted, calls = [], background.submit(queue).result(20)
+    before = signal.signal(signal.SIGTERM, lambda *_: noted.append(1))
+    background.run_queued()
+    signal.signal(signal.SIGTERM, before)
+    assert noted and "Interrupted" in str(calls[0].exception(0)) and calls[1].cancel()
+    background.wait([], 0)
+
+
 def test_a_thread_that_spins_past_its_limit_is_stopped():
     ended = threading.Event()
 
