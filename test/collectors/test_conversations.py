@@ -187,3 +187,28 @@ def test_an_error_names_the_file_and_the_line(tmp_path, row, pairs, message):
     (tmp_path / "rows.jsonl").write_text(f"{json.dumps(good)}\n\n{json.dumps(row)}\n")
     with pytest.raises(InputError, match=rf"rows.jsonl, line 3: .*{message}"):
         ConversationCollector(Conversations(tmp_path / "rows.jsonl", pairs=pairs), tiny_tokenizer()).once()
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"training": False}, {"loss": 0}])
+def test_a_reply_with_no_weight_is_context_only(mark):
+    messages = chat("Q", "A", "R", "B", "S", "C")
+    messages[1] |= mark
+    messages[3] |= {"weight": 1}
+    messages[5] |= mark
+    assert shown({"messages": messages}) == [f"{asked('Q', 'A', 'R')}«B{END}»"]
+    with pytest.raises(InputError, match="none is trained"):
+        shown({"messages": messages[:2]})
+    with pytest.raises(InputError, match="must be 0 or 1"):
+        shown({"messages": [messages[0], messages[3] | {"weight": 0.5}]})
+
+
+def test_a_rows_own_system_prompt_goes_before_the_runs():
+    (text,) = shown({"system": "Own.", "prompt": "Q", "completion": "A"}, system_prompt="Shared.")
+    assert "Own." in text and "Shared." not in text
+
+
+def test_held_out_batches_hold_every_pair_whole_with_little_padding():
+    rows = [{"prompt": "Q", "chosen": "A" * size, "rejected": "B"} for size in (20_000, 3, 4, 20_000, 5)]
+    batches = ConversationCollector(Conversations(rows, pairs=True), tiny_tokenizer()).batches()
+    assert [len(batch) for batch in batches] == [6, 2, 2]
+    assert sorted(group for batch in batches for group in column(batch, "group")) == sorted([*range(5)] * 2)
