@@ -41,8 +41,8 @@ def check_calls(renderer: Renderer) -> None:
 
 
 def same_message(one: Message, other: Message) -> bool:
-    """Whether two replies say the same, but for outer white space and the ids of calls."""
-    return _gist(one) == _gist(other)
+    """Whether two replies say the same, but for outer white space."""
+    return _gist(one) == _gist(other) and one.get("tool_calls") == other.get("tool_calls")
 
 
 def _gist(message: Message) -> tuple[Any, ...]:

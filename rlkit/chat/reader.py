@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from rlkit.chat.calls import BARE_FORMAT, HERMES_FORMAT, Call, CallFormat, learn_format
 from rlkit.chat.messages import MALFORMED, Message, Tools, standard_call
-from rlkit.chat.reasoning import CLOSE, OPEN, after_reasoning
+from rlkit.chat.reasoning import CLOSE, OPEN, answer_starts
 from rlkit.chat.turns import TurnFormat
 
 
@@ -35,7 +35,7 @@ class Reader:
         self._headers = [*headers, re.escape(marks.close.strip())] if marks.answer else []
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def read(self, ids: Sequence[int], opened: str, tools: Tools | None, prompt_ids: Sequence[int]) -> Message:
         """The message. ``opened`` is the start of a reasoning block that the context has. Calls need ``tools``."""
@@ -43,16 +43,21 @@ class Reader:
         marks = self.turns.marks
         text = self.decode([token for token in ids if token not in dropped])
         text = marks.read(marks.reopened(opened) + text)
-        message: Message = {"role": "assistant", "content": text}
-        if tools is not None:
-            start = after_reasoning(self._before_calls(text))
+        if tools is None:
+            return {"role": "assistant", "content": markup.sub("", text)}
+        # A call inside reasoning is only a thought, and a tag inside a call is only text.
+        first, last = answer_starts(text)
+        for start in dict.fromkeys([first, last]):
             try:
                 prose, calls = self._calls(text[start:], tools, ids, prompt_ids)
             except Exception as error:  # A response template's parsers raise whatever their libraries do.
-                return message | {MALFORMED: str(error).partition("\n")[0]}
-            if calls:
-                return message | {"content": markup.sub("", text[:start] + prose).strip(), "tool_calls": calls}
-        return message | {"content": markup.sub("", text)}
+                if start == last:
+                    return {"role": "assistant", "content": text, MALFORMED: str(error).partition("\n")[0]}
+                continue
+            if calls and (start == last or CLOSE not in prose):
+                content = markup.sub("", text[:start] + prose).strip()
+                return {"role": "assistant", "content": content, "tool_calls": calls}
+        return {"role": "assistant", "content": markup.sub("", text)}
 
     @functools.cached_property
     def own_format(self) -> CallFormat | None:
@@ -71,12 +76,6 @@ class Reader:
         if own is None:
             return [HERMES_FORMAT, BARE_FORMAT]
         return list(dict.fromkeys([own, HERMES_FORMAT, BARE_FORMAT])) if own.holds_name and own.is_json else [own]
-
-    def _before_calls(self, text: str) -> str:
-        """Once reasoning has closed, a tag in an argument closes nothing."""
-        closed = text.find(CLOSE)
-        starts = [text.find(form.sign, closed) for form in self._formats if form.sign and closed >= 0]
-        return text[: min((start for start in starts if start >= 0), default=len(text))]
 
     def _calls(self, text: str, tools: Tools, ids: Sequence[int], prompt_ids: Sequence[int]) -> tuple[str, list[Call]]:
         for form in self._formats:
@@ -101,4 +100,4 @@ class Reader:
             if self.template.shows_calls and (header := self.turns.header_after_results).strip():
                 needed, headers = needed + header, [*headers, rf"\A{re.escape(header)}"]
         kept = {i: text for i, text in self.hidden.items() if text in needed and text not in self.turns.ends}
-        return self.hidden.keys() - kept, re.compile("|".join([*headers, *map(re.escape, kept.values())]) or "(?!)")
+        return self.hidden.keys() - kept, re.compile("|".join([*headers, *map(re.escape, kept.values())]) or r"\A")

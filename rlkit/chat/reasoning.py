@@ -31,10 +31,11 @@ def inline_reasoning(message: Mapping[str, Any]) -> str:
     return message["content"] if thought is None else f"{OPEN}{thought}{CLOSE}{message['content']}"
 
 
-def after_reasoning(text: str) -> int:
-    """Where the last block ends. A tool call before that is only a thought."""
-    start = text.rfind(CLOSE) + len(CLOSE) if CLOSE in text else 0
-    return len(text) if text[start:].lstrip().startswith(OPEN) else start
+def answer_starts(text: str) -> tuple[int, int]:
+    """Where the answer starts if any later tags are its own text, and where it starts if they are tags."""
+    first = len("".join(text.partition(CLOSE)[:2])) if text.lstrip().startswith(OPEN) else 0
+    last = len("".join(text.rpartition(CLOSE)[:2]))
+    return first, len(text) if text[last:].lstrip().startswith(OPEN) else last
 
 
 def without_reasoning(text: str) -> str:

@@ -66,6 +66,8 @@ class Renderer:
         # A group's episodes start with the same prompt.
         self._latest: tuple[str, Context] | None = None
         self.encode = functools.lru_cache(16)(self._encode)
+        self._decode = functools.lru_cache(1)(self.reader.decode)
+        self._control = sorted({*self.reader.hidden.values(), *self.turns.between} - {OPEN, CLOSE})
 
     def render(
         self, prompt: str | Sequence[Message], tools: Tools | None = None, system_prompt: str | None = None
@@ -107,12 +109,12 @@ class Renderer:
             messages: What the model reads next. Control tokens in them are broken up, so that they forge no turn.
         """
         new = [standard(message) for message in messages]
-        new = [m if m["role"] == "assistant" else m | {"content": self._defused(m["content"])} for m in new]
+        new = [m if m["role"] == "assistant" else {k: self._defused(v) for k, v in m.items()} for m in new]
         reply = standard(reply)
         if "tool_calls" in reply and not self.template.shows_calls:
             reply["sampled_text"] = self.sampled_text(context, ids)
         history = [*self._with_reply(context, reply), *new]
-        before = context.text + self.reader.decode(ids)
+        before = context.text + self._decode(tuple(ids))
         if context.plain:
             text = before + "".join(message["content"] for message in new)
             opened = self.turns.marks.opened_by(text)
@@ -139,16 +141,12 @@ class Renderer:
 
     def sampled_text(self, context: Context, ids: Sequence[int]) -> str:
         """A turn in the model's own words and marks, less its end token."""
-        ended = bool(ids) and ids[-1] in self.reader.hidden
-        return self.turns.marks.reopened(context.opened) + self.reader.decode(ids[:-1] if ended else ids)
+        end = self.reader.hidden.get(ids[-1], "") if ids else ""
+        return self.turns.marks.reopened(context.opened) + self._decode(tuple(ids)).removesuffix(end)
 
-    def text(self, messages: Sequence[Message], tools: Tools | None = None, **options: Any) -> str:
-        """The template's text of a conversation. ``options`` go to ``apply_chat_template``."""
-        if not self.tokenizer.chat_template:
-            raise InputError("The model has no chat template, so its prompts must be strings, not lists of messages.")
-        if tools and not self.template.shows_tools:
-            messages = self._described(list(messages), tools)
-        return self.template.render(messages, tools, **options)
+    def text(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
+        """The template's text of a finished conversation, as a reward model reads it."""
+        return self._text([standard(message) for message in messages], tools)
 
     def closes_reasoning(self, context: Context) -> bool:
         """Whether the template starts the turn after an empty thought, as it does when thinking is switched off."""
@@ -173,14 +171,21 @@ class Renderer:
                     self._checked.remove(check)
                     raise
 
+    def _text(self, messages: list[Message], tools: Tools | None, **options: Any) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("The model has no chat template, so its prompts must be strings, not lists of messages.")
+        if tools and not self.template.shows_tools:
+            messages = self._described(messages, tools)
+        return self.template.render(messages, tools, **options)
+
     def _prompt(self, messages: list[Message], tools: Tools | None) -> tuple[str, str]:
         """The text up to where the model writes, and the opening of the reasoning that it is then in."""
         marks, last = self.turns.marks, messages[-1]
         if last["role"] != "assistant":
-            text = self.text(messages, tools, add_generation_prompt=True)
+            text = self._text(messages, tools, add_generation_prompt=True)
             return text, marks.opened_by(text)
         if split_reasoning(last)[0] is None:
-            return self.text(messages, tools, continue_final_message=True), ""
+            return self._text(messages, tools, continue_final_message=True), ""
         # Templates close, move or drop the reasoning of a message, so this one is written as it would be sampled.
         text, opened = self._prompt(messages[:-1], tools)
         begun = inline_reasoning(last)
@@ -231,7 +236,7 @@ class Renderer:
                 "the reply has reasoning, but the chat template switches that off. Switch it on, as with "
                 "--chat_template_kwargs '{enable_thinking: true}', or remove the reasoning."
             )
-        whole = self.text([*context.messages, reply], context.tools)
+        whole = self._text([*context.messages, reply], context.tools)
         if not whole.startswith(context.text):
             return None
         text = self.turns.ended(whole[len(context.text) :], "tool_calls" in reply)
@@ -264,8 +269,8 @@ class Renderer:
             return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
         return [{"role": "system", "content": text}, *messages]
 
-    def _defused(self, text: str) -> str:
-        for token in self.reader.hidden.values():
-            if token in text:
-                text = text.replace(token, f"{token[:1]}\u200b{token[1:]}")
-        return text
+    def _defused(self, value: Any) -> Any:
+        for token in self._control if isinstance(value, str) else ():
+            if token in value:
+                value = value.replace(token, f"{token[:1]}\u200b{token[1:]}")
+        return value

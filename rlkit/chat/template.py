@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit.chat.messages import REASONING_KEYS, Message, Tools
@@ -54,7 +54,8 @@ class Template:
         if not self._shows(QUESTION, [USER]):
             self._needs_parts = True
             self._needs_parts = self._shows(QUESTION, [USER])
-        self._first_lost = functools.lru_cache(256)(self._find_lost)
+        self._has_role = functools.cache(lambda role: self._shows(RESULT, [{"role": role, "content": RESULT}, USER]))
+        self._known_orders: set[tuple[Any, ...]] = set()
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None, **options: Any) -> str:
         """The text of a conversation, in which every message shows. Raises ``InputError`` otherwise."""
@@ -65,11 +66,7 @@ class Template:
         except Exception as error:  # A template raises whatever its expressions do.
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"The model's chat template refuses these messages ({roles}): {error}") from error
-        if (lost := self._first_lost(_shape(shown), bool(tools))) is not None:
-            raise InputError(
-                f'The model\'s chat template does not show message {lost + 1}, whose role is "{shown[lost]["role"]}". '
-                "Give it a role that the template knows."
-            )
+        self._check_shown(shown, bool(tools))
         return text
 
     def probe(self, messages: Sequence[Message], tools: Tools | None = None, **options: Any) -> str:
@@ -114,7 +111,7 @@ class Template:
         if all(len(m.get("tool_calls", ())) < 2 for m in messages) or self.shows_parallel_calls:
             return list(messages)
         turns: list[Message] = []
-        rest = self._with_ids(messages)
+        rest = self.with_ids(messages)
         while rest:
             message = rest.pop(0)
             if len(calls := message.get("tool_calls", ())) < 2:
@@ -127,6 +124,20 @@ class Template:
                 turns += [message | {"tool_calls": [call]}, results[call["id"]]]
                 message = {key: message[key] for key in message.keys() - {"reasoning_content"}} | {"content": ""}
         return turns
+
+    def with_ids(self, messages: Sequence[Message]) -> list[Message]:
+        """Copies in which each call has an id, and each result the id and the name of its call."""
+        copies, waiting = [dict(message) for message in messages], []
+        for i, message in enumerate(copies):
+            if "tool_calls" in message:
+                calls = message["tool_calls"]
+                message["tool_calls"] = [c | {"id": self._id(c.get("id"), f"{i}.{j}")} for j, c in enumerate(calls)]
+                waiting = list(zip(calls, message["tool_calls"], strict=True))
+            elif message["role"] == "tool" and waiting:
+                at = next((j for j, (c, _) in enumerate(waiting) if c.get("id") == message.get("tool_call_id")), 0)
+                call = waiting.pop(at)[1]
+                message |= {"tool_call_id": call["id"], "name": message.get("name", call["function"]["name"])}
+        return copies
 
     def _apply(self, messages: Sequence[Message], tools: Tools | None, **options: Any) -> str:
         shown = [dict(message) for message in messages]
@@ -146,14 +157,24 @@ class Template:
         rendered = self.probe(messages, tools)
         return text in rendered and f"'text': '{text}" not in rendered
 
-    def _find_lost(self, shape: tuple[tuple[str, int], ...], has_tools: bool) -> int | None:
-        """The first message that does not show in a conversation of this shape."""
-        messages = [assistant("", *[{}] * calls) for _, calls in shape]
-        for i, (role, calls) in enumerate(shape):
-            messages[i] |= {"role": role, "content": "" if calls else f"{RESULT}{i}x"}
-        if not (text := self.probe(self._with_ids(messages), PROBE_TOOLS if has_tools else None)):
-            return None
-        return next((i for i, message in enumerate(messages) if message["content"] not in text), None)
+    def _check_shown(self, messages: list[Message], has_tools: bool) -> None:
+        """Many templates skip a role without a word, some only in some places. Each order of roles is probed once."""
+        kinds = [(message["role"], len(message.get("tool_calls", ()))) for message in messages]
+        orders = {(has_tools, *three) for three in zip([None, *kinds], kinds, [*kinds[1:], None], strict=False)}
+        if orders <= self._known_orders:
+            return
+        probes = [
+            assistant("" if calls else f"{RESULT}{i}x", *[{}] * calls) | {"role": role}
+            for i, (role, calls) in enumerate(kinds)
+        ]
+        text = self.probe(self.with_ids(probes), PROBE_TOOLS if has_tools else None)
+        for number, probe in enumerate(probes, 1):
+            if text and probe["content"] not in text:
+                raise InputError(
+                    f'The model\'s chat template does not show message {number}, whose role is "{probe["role"]}". '
+                    "Give it a role that the template knows."
+                )
+        self._known_orders |= orders
 
     def _with_roles(self, messages: list[Message]) -> list[Message]:
         """A developer message is a system message, and that the start of the first user's, where they must be."""
@@ -163,10 +184,6 @@ class Template:
             system, user, *rest = messages
             return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
         return messages
-
-    @functools.cached_property
-    def _has_role(self) -> Callable[[str], bool]:
-        return functools.cache(lambda role: self._shows(RESULT, [{"role": role, "content": RESULT}, USER]))
 
     def _with_text(self, message: Message) -> Message:
         """An assistant's reasoning and answer, each where the template looks for it."""
@@ -209,7 +226,7 @@ class Template:
             return list(messages)
         shown: list[Message] = []
         after_calls = in_results = False
-        for message in self._with_ids(self.one_call_a_turn(messages)):
+        for message in self.with_ids(self.one_call_a_turn(messages)):
             as_text = message["role"] == "tool" and not (after_calls or self._shows_any_result)
             if as_text:
                 # Results share one user turn, because many templates insist that roles alternate.
@@ -230,20 +247,6 @@ class Template:
         unasked = [USER, assistant(ANSWER), {"role": "tool", "name": NAME, "content": RESULT}]
         return self.shows_tools and self._shows(RESULT, unasked, PROBE_TOOLS)
 
-    def _with_ids(self, messages: Sequence[Message]) -> list[Message]:
-        """Copies in which each call has an id, and each result the id and the name of its call."""
-        copies, waiting = [dict(message) for message in messages], []
-        for i, message in enumerate(copies):
-            if "tool_calls" in message:
-                calls = message["tool_calls"]
-                message["tool_calls"] = [c | {"id": self._id(c.get("id"), f"{i}.{j}")} for j, c in enumerate(calls)]
-                waiting = list(zip(calls, message["tool_calls"], strict=True))
-            elif message["role"] == "tool" and waiting:
-                at = next((j for j, (c, _) in enumerate(waiting) if c.get("id") == message.get("tool_call_id")), 0)
-                call = waiting.pop(at)[1]
-                message |= {"tool_call_id": call["id"], "name": message.get("name", call["function"]["name"])}
-        return copies
-
     def _id(self, given: str | None, place: str) -> str:
         """Mistral's templates insist on nine characters."""
         if given and (len(given) == 9 or self._takes_any_id):
@@ -260,10 +263,6 @@ class Template:
 def hermes(calls: Sequence[dict[str, Any]]) -> str:
     """Calls as text, for a template that has no format of its own."""
     return "\n".join(_json(call["function"]).join(HERMES) for call in calls)
-
-
-def _shape(messages: Sequence[Message]) -> tuple[tuple[str, int], ...]:
-    return tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
 
 
 def _json(value: Any) -> str:

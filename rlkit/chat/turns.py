@@ -37,6 +37,7 @@ class TurnFormat:
 
     Attributes:
         added: The id of each of the tokenizer's added tokens.
+        between: The added tokens from an answer to the next turn's start, which need not be special ones.
         closing: What the model writes after an answer, up to and with its end token.
     """
 
@@ -48,6 +49,7 @@ class TurnFormat:
         self._after_last = self._plain.partition(ANSWER)[2]
         between = self._after_question([assistant(ANSWER), USER]).partition(ANSWER)[2].partition(QUESTION)[0]
         last, earlier = self.tokens_in(self._after_last), self.tokens_in(between)
+        self.between = earlier + self.tokens_in(self._prompt)
         # Some templates prompt the next turn unasked, some add EOS after the last, and GLM's has no end token:
         # there the model writes the token that starts the next message.
         shared = os.path.commonprefix([last, earlier]) if self._after_last != self._prompt else []  # type: ignore[arg-type]  # noqa: RUF071
@@ -104,7 +106,7 @@ class TurnFormat:
         """What the model writes to make these calls, after any reasoning and with its end token."""
         if not self.template.shows_calls:
             return hermes(calls) + self.closing
-        text = self._after_question([assistant() | {"tool_calls": list(calls)}], PROBE_TOOLS)
+        text = self._after_question(self.template.with_ids([assistant() | {"tool_calls": calls}]), PROBE_TOOLS)
         return self.ended(text[self._calls_start :], has_calls=True)
 
     @functools.cached_property
