@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -35,13 +36,13 @@ class Reader:
         self._headers = [*headers, re.escape(marks.close.strip())] if marks.answer else []
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def read(self, ids: Sequence[int], opened: str, tools: Tools | None, prompt_ids: Sequence[int]) -> Message:
         """The message. ``opened`` is the start of a reasoning block that the context has. Calls need ``tools``."""
         dropped, markup = self._markup(tools is not None)
         marks = self.turns.marks
-        text = self.decode([token for token in ids if token not in dropped])
+        text = self.decode(list(itertools.filterfalse(dropped.__contains__, ids)))
         text = marks.read(marks.reopened(opened) + text)
         if tools is None:
             return {"role": "assistant", "content": markup.sub("", text)}

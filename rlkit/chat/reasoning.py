@@ -91,7 +91,7 @@ class Marks:
             for block in blocks:
                 thought, closed, rest = block.partition(self.close.strip())
                 text += OPEN + _ANY_TAG.sub("", thought) + (CLOSE if closed else "") + rest
-        return text.replace(self.answer.strip(), "")
+        return text.replace(self.answer.strip(), "") if self.answer else text
 
     def opened_by(self, context: str) -> str:
         """The opening in the common form, if ``context`` ends with one."""

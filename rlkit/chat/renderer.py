@@ -66,7 +66,7 @@ class Renderer:
         # A group's episodes start with the same prompt.
         self._latest: tuple[str, Context] | None = None
         self.encode = functools.lru_cache(16)(self._encode)
-        self._decode = functools.lru_cache(1)(self.reader.decode)
+        self._decode = functools.lru_cache(1)(lambda ids: self.reader.decode(list(ids)))
         self._control = sorted({*self.reader.hidden.values(), *self.turns.between} - {OPEN, CLOSE})
 
     def render(
@@ -155,7 +155,11 @@ class Renderer:
 
     def encode_after(self, context: str, text: str) -> list[int]:
         """Tokenised in context where it can be: on its own, some tokenizers would put a space before it."""
-        head, whole = self.encode(context[-_CONTEXT:]), self.encode(context[-_CONTEXT:] + text)
+        ends = tuple(self.turns.ends)
+        if text.startswith(ends):  # No token spans an added one.
+            return self.encode(text)
+        context = next((end for end in ends if context.endswith(end)), context[-_CONTEXT:])
+        head, whole = self.encode(context), self.encode(context + text)
         return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -177,13 +177,25 @@ class Template:
         self._known_orders |= orders
 
     def _with_roles(self, messages: list[Message]) -> list[Message]:
-        """A developer message is a system message, and that the start of the first user's, where they must be."""
+        """A developer message becomes a system message, and that the start of a user's, where the template needs it."""
         if any(m["role"] == "developer" for m in messages) and not self._has_role("developer"):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if [m["role"] for m in messages[:2]] == ["system", "user"] and not self._has_role("system"):
-            system, user, *rest = messages
-            return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        return messages
+        roles = [message["role"] for message in messages]
+        if roles[:2] != ["system", "user"]:
+            return messages
+        if not self._has_role("system"):
+            at = 1
+        elif roles[-1] != "user" and not self._keeps_system:
+            at = max(i for i, role in enumerate(roles) if role == "user")
+        else:
+            return messages
+        joined = messages[at] | {"content": f"{messages[0]['content']}\n\n{messages[at]['content']}"}
+        return [*messages[1:at], joined, *messages[at + 1 :]]
+
+    @functools.cached_property
+    def _keeps_system(self) -> bool:
+        """Some of Mistral's show it in the last user message, and only while nothing follows that."""
+        return self._shows(RESULT, [{"role": "system", "content": RESULT}, USER, assistant(ANSWER)])
 
     def _with_text(self, message: Message) -> Message:
         """An assistant's reasoning and answer, each where the template looks for it."""

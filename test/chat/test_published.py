@@ -62,13 +62,13 @@ def parts(message):
     return message.get("reasoning_content", thought), answer
 
 
-def oracle(tokenizer, messages, **options):
+def oracle(tokenizer, messages, prompt=True, **options):
     """``apply_chat_template``, given messages in the form that the model's card asks for."""
     messages = json.loads(json.dumps(messages))
     for message in messages:
         if tokenizer.chat_template in [TEMPLATES[n] for n in TEMPLATES if re.match("idefics|llava|smolvlm$", n)]:
             message["content"] = [{"type": "text", "text": message["content"]}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, **options)["input_ids"]
 
 
 def trained_turns(tokenizer, row, **options):
@@ -147,13 +147,25 @@ def test_parallel_calls_with_results(name, all_special):
 
 
 @every_template
+def test_a_system_prompt_stays_in_the_context_of_every_turn(name):
+    tokenizer, tools = published_tokenizer(name), None if name in NO_CALL_FORMAT else TOOLS
+    calls = [says("", tool_calls=CALLS[:1]), answers(CALLS[0], "snow")] if tools else []
+    messages = [{"role": "system", "content": "Be brief."}, user("Go."), *calls, says("A"), user("On."), says("B")]
+    contexts = [tokenizer.decode(ids) for ids, _ in trained_turns(tokenizer, {"messages": messages, "tools": tools})]
+    assert [context.count("Be brief.") for context in contexts] == [1] * (3 if tools else 2)
+
+
+@every_template
 def test_a_trained_turn_is_the_templates_own_text(name):
     tokenizer = published_tokenizer(name)
     messages = [user("Capital of Peru?"), says("Lima.")]
     ((before, ids),) = trained_turns(tokenizer, {"messages": messages})
-    whole = Renderer(tokenizer).text(messages)
-    if whole.startswith(tokenizer.decode(before)) and "</think>" not in tokenizer.decode(ids):
-        assert whole.startswith(tokenizer.decode(before + ids).removesuffix(ends(name)[0]))
+    whole, context = tokenizer.decode(oracle(tokenizer, messages, prompt=False)), tokenizer.decode(before)
+    turn = tokenizer.decode(ids).removesuffix(ends(name)[0])
+    if whole.startswith(context):
+        assert whole.startswith(context + turn)
+    else:  # The prompt opens a thought, or has an empty one, which a stored turn lacks.
+        assert turn == ("Lima." if context.rstrip().endswith(("</think>", "<channel|>")) else "</think>Lima.")
 
 
 @every_template
