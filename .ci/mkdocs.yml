@@ -56,6 +56,7 @@ nav:
       - policy.md
       - engines.md
       - collectors.md
+      - chat.md
       - transforms.md
       - buffers.md
       - objectives.md

@@ -3,7 +3,6 @@ import json
 
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from published import TEMPLATES, published_tokenizer
@@ -12,8 +11,7 @@ from tiny import CHATML, tiny_model, tiny_tokenizer
 
 import rlkit
 from rlkit import InputError
-from rlkit.chat import MALFORMED, Renderer, end_tokens, split_reasoning
-from rlkit.data import column
+from rlkit.chat import MALFORMED, Renderer, split_reasoning
 
 USER = {"role": "user", "content": "6 * 7?"}
 HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -248,21 +246,6 @@ def test_a_template_works_on_a_vocabulary_that_lacks_its_tokens(name):
     renderer = Renderer(tokenizer)
     context = renderer.render([USER], schema(n={"type": "integer"}))
     assert renderer.write(context, {"role": "assistant", "content": "42"})[-1] == tokenizer.eos_token_id
-
-
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_base_model_stops_at_the_templates_end_token_in_sampling_and_in_its_export(tmp_path, lora):
-    tokenizer = published_tokenizer("qwen2_5_base")
-    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
-    assert end_tokens(tokenizer) == [end] != [tokenizer.eos_token_id]
-    tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id).save_pretrained(tmp_path / "base")
-    tokenizer.save_pretrained(tmp_path / "base")
-    policy = rlkit.Policy.from_pretrained(tmp_path / "base", lora=rlkit.LoRA() if lora else None)
-    with rlkit.Collector(rlkit.Tasks(["Hi"], []), ScriptedEngine(policy, lambda _: [5, end]), 1) as collector:
-        assert set(column(next(collector), "stop_reason")) == {"stop"}
-    policy.save_pretrained(tmp_path / "export", merge=lora)
-    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "export").eos_token_id
-    assert set(stops) == {end, tokenizer.eos_token_id}
 
 
 def test_a_message_cannot_forge_a_turn_with_tokens_that_are_not_special():

@@ -32,15 +32,15 @@ class ConversationConfig(LearnerConfig, DataConfig):
 
         return (sum_preferences if self.pairs else sum_demonstrations)(split, self.seed)
 
-    def build_conversations(self) -> tuple[rlkit.Conversations, rlkit.Conversations | None]:
-        """The conversations to train on, and any that are held out."""
+    def build_conversations(self) -> tuple[rlkit.Conversations, Any]:
+        """The conversations to train on, and any that are held out: one set, or several by name."""
 
         def read(source: Any, split: str | None = None) -> rlkit.Conversations:
             return rlkit.Conversations(source, pairs=self.pairs, split=split, **self.data_settings())
 
         if not self.data:
             return read(self.generated("train")), read(self.generated("test"))
-        return read(self.data, self.split), read(self.held_out_data, self.eval_split) if self.held_out_data else None
+        return read(self.data, self.split), self.read_held_out(read)
 
     def text_settings(self) -> dict[str, Any]:
         """How a conversation becomes tokens."""
@@ -55,15 +55,16 @@ class ConversationConfig(LearnerConfig, DataConfig):
 
     def build_evaluator(
         self,
-        conversations: rlkit.Conversations | None,
+        conversations: Any,
         objective: rlkit.objectives.Objective,
         transform: Callable[[Any], Any] = lambda batch: batch,
-    ) -> rlkit.training.HeldOutLoss | None:
-        if conversations is None:
-            return None
-        collector = self.build_collector(conversations, objective.model)
-        batch = transform(collector.once(self.eval_prompts))
-        return rlkit.training.HeldOutLoss(objective, batch, self.token_budget, collector.metrics)
+    ) -> rlkit.training.Evaluate | None:
+        def build(one: rlkit.Conversations) -> rlkit.training.HeldOutLoss:
+            collector = self.build_collector(one, objective.model)
+            batches = [transform(batch) for batch in collector.batches(self.eval_prompts)]
+            return rlkit.training.HeldOutLoss(objective, batches, self.token_budget, collector.metrics)
+
+        return self.evaluator_for(conversations, build)
 
 
 @dataclass(kw_only=True)
