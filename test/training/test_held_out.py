@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -192,6 +193,21 @@ def test_a_held_out_loss_does_not_depend_on_how_its_rows_are_batched(kind):
     )
     parts = [trim(batch[chosen]) for chosen in (batch["group"] < 1, batch["group"] >= 1)]
     assert HeldOutLoss(loss, parts)()[0] == pytest.approx(HeldOutLoss(loss, batch)()[0], rel=1e-4)
+
+
+def test_a_held_out_sft_set_is_not_padded_to_its_longest_row(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    short = json.dumps({"prompt": "a", "completion": "b"}) + "\n"
+    (tmp_path / "short.jsonl").write_text(short * 3)
+    (tmp_path / "mixed.jsonl").write_text(short * 400 + json.dumps({"prompt": "a", "completion": "b" * 1000}) + "\n")
+    with mock.patch("rlkit.training.HeldOutLoss", side_effect=HeldOutLoss) as made:
+        flags = f"--model {model_folder} --data short.jsonl --max_steps 1 --output_dir run"
+        main(["sft", *flags.split(), "--eval_data", "short=short.jsonl", "mixed=mixed.jsonl"])
+    batches = HeldOutLoss(*made.call_args.args).batches
+    assert sum(map(len, batches)) == 401 and sum(x["tokens", "id"].numel() for x in batches) < 401 * 1000 / 4
+    last = lines("run/eval.jsonl")[-1]
+    assert (last["sets/short/prompts"], last["sets/mixed/prompts"]) == (3, 401)
+    assert last["loss"] == pytest.approx((last["sets/short/loss"] + last["sets/mixed/loss"]) / 2)
 
 
 @pytest.mark.parametrize("value", ["x" * 200_000, [{"input": "x" * 2000}] * 100], ids=["text", "list"])
