@@ -115,7 +115,8 @@ class KeyValueCallFormat(CallFormat):
         samples = [self._sample(write, value, len(first)) for value in (_AWKWARD, _TEXT, _NUMBER)]
         self.markup += "".join(part for sample in samples for part in sample)
         (to_key, text_open, *_), (_, number_open, *_) = samples[1:]
-        self._key = rf"\s*+(?P<key>[\w.$-]++)(?={'|'.join(_loose(sample[1].rstrip()) for sample in samples)})"
+        key = r'[^<>"\n]' if text_open.startswith(tuple('<>"')) else r"[\w.$-]"
+        self._key = rf"\s*+(?P<key>{key}++)(?={'|'.join(_loose(sample[1].rstrip()) for sample in samples)})"
         self._after_name = self._close(to_key, between, last, space=r"\s*")
         quote = text_open.removeprefix(number_open) if text_open.startswith(number_open) else ""
         decoders: list[Any] = [None] * 3
@@ -165,7 +166,7 @@ class KeyValueCallFormat(CallFormat):
                         return spelling.decode(raw) if spelling.decode else typed(raw, schema), close
                     except ValueError:
                         continue
-        raise ValueError(f"Expecting a value, and in the end {self._last}")
+        raise ValueError("Expecting a value, then another argument or the end of the call")
 
 
 def learn_format(write: Writer, frame: str) -> CallFormat | None:
@@ -204,7 +205,7 @@ def _loose(text: str) -> str:
     """A pattern for ``text`` with any white space between its words and tags, and any name for ``NAME``."""
     pieces = re.split(r"\s+|(?<=[>\]])(?=.)|(?<=.)(?=<)", text)
     pattern = r"\s*+".join(map(re.escape, pieces))
-    return pattern.replace(NAME, r"(?P<name>[\w.-]++)", 1).replace(NAME, r"[\w.-]++")
+    return pattern.replace(NAME, r"(?P<name>[\w./-]{1,128}+)", 1).replace(NAME, r"[\w./-]++")
 
 
 def _optional(text: str, side: int) -> str:

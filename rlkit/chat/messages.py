@@ -15,6 +15,8 @@ MALFORMED = "tool_call_error"
 """The key of an assistant message that says why its tool call could not be read."""
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 CALL_SHAPE = '{"name": ..., "arguments": {...}}'
+_DEEPEST = 64
+"""Templates write nested values by recursion."""
 
 
 def as_messages(prompt: str | Sequence[Message], system_prompt: str | None = None) -> list[Message]:
@@ -64,9 +66,14 @@ def standard_call(call: Any) -> dict[str, Any]:
     arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("The arguments must be a JSON object")
+    if not isinstance(arguments, dict) or _depth(arguments) > _DEEPEST:
+        raise ValueError(f"The arguments must be a JSON object, at most {_DEEPEST} levels deep")
     result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     result |= {"id": str(call["id"])} if call.get("id") else {}
     json.dumps(result, ensure_ascii=False).encode()  # JSON can escape half a surrogate pair; no tokenizer takes it.
     return result
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max((1 + _depth(item) for item in items), default=0)

@@ -32,7 +32,7 @@ class Reader:
         self._markup = functools.cache(self._find_markup)
         # The header of another channel than the answer's, such as gpt-oss's commentary, is no text either.
         tokens = [re.escape(token) for token in turns.tokens_in(marks.answer)]
-        headers = [rf"{tokens[0]}\w*(?:{tokens[1]})?"] if len(tokens) == 2 else []
+        headers = [rf"{tokens[0]}(?:[\w =.]*{tokens[1]}|\w*)"] if len(tokens) == 2 else []
         self._headers = [*headers, re.escape(marks.close.strip())] if marks.answer else []
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -88,6 +88,8 @@ class Reader:
             found = parsed.get("tool_calls") or []
             prose = parsed.get("content") or ""
             calls = [standard_call(call) for call in (found if isinstance(found, list) else [found])]
+        if not calls and ids and self.hidden.get(ids[-1]) in self.turns.ends[1:]:
+            raise ValueError("The turn ends as a call does, but has no call of a listed tool")
         if len(calls) > 1 and not self.template.shows_parallel_calls:
             raise ValueError("Make one call at a time")
         return prose, calls

@@ -65,7 +65,7 @@ class TurnFormat:
 
     @functools.cached_property
     def ends(self) -> list[str]:
-        """The end tokens of an answer and of a call."""
+        """The end token of an answer, and that of a call if it is another."""
         return [end for end in dict.fromkeys([self._end, self._call_end]) if end]
 
     @functools.cached_property

@@ -66,6 +66,8 @@ def oracle(tokenizer, messages, prompt=True, **options):
     """``apply_chat_template``, given messages in the form that the model's card asks for."""
     messages = json.loads(json.dumps(messages))
     for message in messages:
+        if "reasoning_content" in message and "reasoning_content" not in tokenizer.chat_template:
+            message["thinking"] = message.pop("reasoning_content")
         if tokenizer.chat_template in [TEMPLATES[n] for n in TEMPLATES if re.match("idefics|llava|smolvlm$", n)]:
             message["content"] = [{"type": "text", "text": message["content"]}]
     return tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, **options)["input_ids"]
