@@ -8,6 +8,7 @@ import contextvars
 import functools
 import math
 import os
+import selectors
 import threading
 import time
 import types
@@ -15,16 +16,48 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from rlkit.background.call import Call, Interrupted, failure
+from rlkit.background.call import Call, Interrupted, failure, off_the_clock
 from rlkit.background.threads import interrupt
 
 T = TypeVar("T")
 _lock = threading.RLock()
 
 
+class _Selector(selectors.DefaultSelector):
+    """Gives up ``turn`` while the loop waits for events."""
+
+    def __init__(self, turn: threading.RLock) -> None:
+        super().__init__()
+        self._turn = turn
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self._turn.release()
+        try:
+            return super().select(timeout)
+        finally:
+            self._turn.acquire()
+
+
+class _CountingLoop(asyncio.SelectorEventLoop):
+    """Counts its callbacks, so that a thread which has acted for it knows whether to wake it."""
+
+    scheduled = 0
+
+    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
+        self.scheduled += 1
+        return super().call_soon(*args, **kwargs)
+
+    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        self.scheduled += 1
+        return super().call_at(*args, **kwargs)
+
+
 class _Loop:
+    """An event loop on a thread. Whichever thread holds ``turn`` may act for it."""
+
     def __init__(self) -> None:
-        self.loop, self.lent = asyncio.new_event_loop(), False
+        self.turn, self.lent = threading.RLock(), False
+        self.loop = _CountingLoop(_Selector(self.turn))
         self.thread = threading.Thread(target=self._run, name="rlkit-async", daemon=True)
         self._unstarted: dict[Call, None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -35,6 +68,7 @@ class _Loop:
         self.loop.call_soon_threadsafe(self._start, call)
 
     def _run(self) -> None:
+        self.turn.acquire()
         while True:  # asyncio lets any task's SystemExit out of the loop, and all other calls would then hang.
             with contextlib.suppress(SystemExit, Interrupted):
                 self.loop.run_forever()
@@ -113,65 +147,60 @@ def submit(call: Call) -> None:
         _loop("users", os.getpid()).submit(call)
 
 
+def without_awaiting(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run an ``async def`` that has no ``await`` on this thread."""
+    return _borrowing(lambda: function().send(None)).value
+
+
 @types.coroutine
 def elsewhere(
     coroutine: Coroutine[Any, Any, T], submit: Callable[[Call], None], timeout: float
 ) -> Generator[Any, None, T]:
     """Await ``coroutine``, but have another thread run its code, from each ``await`` to the next."""
-    resume: Callable[[], Any] = functools.partial(coroutine.send, None)
-    try:
+    task, context = asyncio.current_task(), contextvars.copy_context()
+    resume = start = functools.partial(context.run, coroutine.send, None)
+    with contextlib.closing(coroutine):
         while True:
+            submit(call := Call(functools.partial(_borrowing, resume, task), timeout))
             try:
-                awaited = yield from _lend(resume, submit, timeout).__await__()
+                awaited = yield from asyncio.wrap_future(call).__await__()
                 if isinstance(awaited, StopIteration):
                     return awaited.value
-                resume = functools.partial(coroutine.send, None)
-                try:
-                    yield awaited
-                except Exception as error:
-                    resume = functools.partial(coroutine.throw, error)
-            except asyncio.CancelledError as error:
+                resume = start
+                yield from (awaited.__await__() if asyncio.isfuture(awaited) else [None])
+            except (Exception, asyncio.CancelledError) as error:
                 if not getattr(coroutine, "cr_suspended", False):
                     raise
-                resume = functools.partial(coroutine.throw, error)
-    finally:
-        coroutine.close()
+                resume = functools.partial(context.run, coroutine.throw, error)
 
 
-async def _lend(resume: Callable[[], Any], submit: Callable[[Call], None], timeout: float) -> Any:
-    """When the other thread is ready, stop the loop and let that thread act for it: asyncio is not thread-safe."""
-    loop, task, context = asyncio.get_running_loop(), asyncio.current_task(), contextvars.copy_context()
-    ready, ended = asyncio.Event(), threading.Event()
-    turn: Future[None] = Future()
+def _borrowing(resume: Callable[[], Any], task: asyncio.Task[Any] | None = None) -> Any:
+    """Resume a coroutine on this thread, while the loop's own is held back: asyncio is not thread-safe.
 
-    def borrow() -> Any:
-        loop.call_soon_threadsafe(ready.set)
-        turn.result()
-        own = asyncio._get_running_loop()
-        asyncio._set_running_loop(loop)
-        if per_thread := asyncio.current_task() is None and task is not None:  # From Python 3.14.
-            asyncio._enter_task(loop, task)  # type: ignore[arg-type]
-        try:
-            return context.run(resume)
-        except StopIteration as end:
-            return end
-        finally:
-            if per_thread:
-                asyncio._leave_task(loop, task)  # type: ignore[arg-type]
-            asyncio._set_running_loop(own)
-
-    call, users = Call(borrow, timeout), _loop("users", os.getpid())
-    call.add_done_callback(lambda _: (ended.set(), loop.call_soon_threadsafe(ready.set)))
-    submit(call)
+    Returns what the coroutine awaits, or its ``StopIteration``.
+    """
+    users = _loop("users", os.getpid())
+    while not users.turn.acquire(blocking=False):
+        with off_the_clock():
+            if users.turn.acquire(timeout=0.1):
+                break
+        users = _loop("users", os.getpid())
+    own, scheduled = asyncio._get_running_loop(), users.loop.scheduled
     try:
-        await ready.wait()
         users.lent = True
-        turn.set_result(None)
-        ended.wait()
+        asyncio._set_running_loop(users.loop)
+        if task is not None:
+            asyncio._enter_task(users.loop, task)
+        if asyncio.isfuture(awaited := resume()):
+            awaited._asyncio_future_blocking = False  # As a task does on taking it.
+        return awaited
+    except StopIteration as end:
+        return end
     finally:
+        if task is not None:
+            asyncio._leave_task(users.loop, task)
+        asyncio._set_running_loop(own)
         users.lent = False
-        turn.cancel()
-        call.cancel()
-    for variable, value in context.items():
-        variable.set(value)
-    return call.result()
+        users.turn.release()
+        if users.loop.scheduled != scheduled:
+            users.loop.call_soon_threadsafe(bool)

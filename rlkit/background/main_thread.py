@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
@@ -103,6 +104,17 @@ def _keeping_alarm() -> Iterator[None]:
             signal.signal(signal.SIGALRM, handler)
 
 
+@contextlib.contextmanager
+def _outside_event_loop() -> Iterator[None]:
+    """In a notebook, whose loop stands still meanwhile, a plain function may still call ``asyncio.run``."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+
+
 class _MainThread:
     """The calls that wait for the main thread, and those that it is in: a reward may call others."""
 
@@ -127,7 +139,7 @@ class _MainThread:
         if call.done():
             return
         depth = len(self.running)
-        with self._timer(call.timeout), _keeping_alarm():
+        with self._timer(call.timeout), _keeping_alarm(), _outside_event_loop():
             try:
                 try:
                     self.running.append(call)

@@ -77,13 +77,7 @@ def call_reward(function: Function, timeout: float) -> Call:
     if place != "main":
         with contextlib.closing(Lane()) as lane:
             return _start(call, place, lane)
-    if not traits.is_async(function):
-        return _start(call, place, _in_order(os.getpid()))
-    call.context.run(main_thread.leave_calls_to_main)
-    _start(call, place, _in_order(os.getpid()))
-    if main_thread.is_main():  # A rubric's caller need not know of ``wait``.
-        main_thread.wait([call])
-    return call
+    return _start(call, place, _in_order(os.getpid()))
 
 
 @functools.cache
@@ -109,10 +103,12 @@ def _start(call: Call, place: Place, lane: Lane) -> Call:
             return await event_loop.elsewhere(result, submit, call.timeout)
         return await result if inspect.isawaitable(result) else result
 
-    if place == "loop" or traits.is_async(function):
+    is_async = traits.is_async(function)
+    if place == "loop" or (is_async and traits.ever_awaits(function)):
         call.function = on_the_loop
         event_loop.submit(call)
     else:
+        call.function = functools.partial(event_loop.without_awaiting, function) if is_async else function
         call.await_with = event_loop.submit
         submit(call)
     return call

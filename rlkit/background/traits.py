@@ -28,6 +28,7 @@ _QUICK_CALLS = 20
 """After so many calls in a row without a long wait, a function no longer counts as one that waits."""
 _FAR_OFF = 1e7
 _MOST_SEARCHED = 1000
+_ROUTINES = (types.FunctionType, types.MethodType)
 _AWAITS = {"GET_AWAITABLE", "GET_AITER"}
 
 
@@ -47,14 +48,17 @@ def is_threadsafe(function: Function) -> bool:
 
 def is_async(function: Function) -> bool:
     """Whether it, or the ``__call__`` of a callable object, is an ``async def``."""
-    inner = layers(function)[-1]
-    return inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+    return bool((code := _code(function)) and code.co_flags & inspect.CO_COROUTINE)
 
 
 def ever_awaits(function: Function) -> bool:
+    return _has_await(_code(function))
+
+
+def _code(function: Function) -> types.CodeType | None:
     inner = layers(function)[-1]
-    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
-    return not isinstance(code, types.CodeType) or _has_await(code)
+    code = getattr(inner if type(inner) in _ROUTINES else type(inner).__call__, "__code__", None)
+    return code if isinstance(code, types.CodeType) else None
 
 
 @functools.lru_cache(1024)

@@ -212,6 +212,53 @@ def test_a_connection_opened_in_reset_serves_the_tools_the_step_and_close(play, 
     assert check_env(Database, [TOOL_CALL, "ok"], max_turns=2) == [] and closed
 
 
+@pytest.mark.parametrize("mode", ["step", "async"])
+@pytest.mark.parametrize("caller", ["notebook", "thread"])
+def test_a_caller_with_an_event_loop_or_on_another_thread_gets_the_same(play, mode, caller):
+    class Database(ToolEnv):
+        def __init__(self):
+            super().__init__([self.tool])
+            self.db = sqlite3.connect(":memory:")
+
+        def tool(self):
+            return asyncio.run(asyncio.sleep(0, self.db.execute("select 7").fetchone()[0]))
+
+    async def cell():
+        return play(tasks, mode)
+
+    tasks = Tasks(["go"], one, env=Database)
+    batch = asyncio.run(cell()) if caller == "notebook" else background.submit(play, tasks, mode).result(60)
+    assert (results(batch), column(batch, "reward")) == (["7", "7"], [1, 1])
+
+
+def test_an_async_step_that_is_tied_to_the_main_thread_can_use_tasks_and_time_outs(play):
+    class Database:
+        def reset(self, task):
+            self.db = sqlite3.connect(":memory:")
+            return "go"
+
+        async def step(self, message):
+            values = await asyncio.gather(asyncio.sleep(0.01, 2), asyncio.to_thread(int, "3"))
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0.01):
+                    await asyncio.sleep(60)
+            return Step(reward=self.db.execute("select ? * ?", values).fetchone()[0], done=True)
+
+    assert column(play(Tasks([{}], env=Database), size=4), "reward") == [6] * 4
+
+
+def test_an_async_method_with_no_await_still_has_the_shared_loop(play):
+    class Early(Won):
+        async def reset(self, task):
+            self.verdict = asyncio.create_task(asyncio.sleep(0.01, 3))
+            return "go"
+
+        async def step(self, message):
+            return Step(reward=await self.verdict, done=True)
+
+    assert column(play(Tasks([{}], env=Early), env_timeout=10), "reward") == [3, 3]
+
+
 def test_check_env_runs_tools_as_a_run_does():
     seen = []
 
