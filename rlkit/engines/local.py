@@ -17,7 +17,7 @@ class LocalEngine(Engine):
     """Decodes in this process, on the policy's device, with shared prefixes and continuous batching.
 
     Args:
-        policy: The engine keeps a copy of its weights, and renews it when the policy's version has changed.
+        policy: The engine keeps a copy of its trained weights, and renews it when the policy's version has changed.
         memory_budget: Bytes for keys and values; a quarter of the device's memory by default. Requests that do
             not fit wait for others to finish.
         max_rows: The most rows to decode at once; 256 on a CPU and 1,024 on a GPU by default.
@@ -30,7 +30,9 @@ class LocalEngine(Engine):
         if max_rows < 1:
             raise InputError(f"max_rows must be at least 1, not {max_rows}.")
         shape = policy.backbone.cache_shape
-        self.snapshot = Snapshot(policy, fast=shape is not None)
+        self.snapshot = Snapshot(
+            policy, fast=shape is not None, packs=shape is not None and policy.device.type == "cpu"
+        )
         self.decoder: TreeDecoder | PlainDecoder
         if shape is None:
             self.decoder = PlainDecoder(self.snapshot, max_rows, self.stop_reason)
@@ -64,7 +66,7 @@ class LocalEngine(Engine):
         self._waiting[request] = None
 
     def _load_weights(self) -> None:
-        self.snapshot.load(self.policy.named_weights())
+        self.snapshot.load()
 
     @torch.inference_mode()
     def _step(self) -> Finished:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlkit.engines.engine import Stream
+from rlkit.models.truncation import least_kept
 
 _BLOCK = 128
 
@@ -39,7 +40,7 @@ def draw(logits: Tensor, settings: Tensor, cut: int) -> tuple[Tensor, Tensor]:
     temperature, top_p, top_k, uniform = settings[:, :, None]
     weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.float().clamp(min=1e-30)).exp_()
     if cut:
-        weights *= weights >= _least_kept(weights, top_p, top_k, min(cut, weights.shape[1]))
+        weights *= weights >= least_kept(weights, top_p, top_k, min(cut, weights.shape[1]))
     if weights.shape[1] % _BLOCK:
         weights = F.pad(weights, (0, -weights.shape[1] % _BLOCK))
     # A block first, then a token in it: two short sums in fp64 in the place of one long one.
@@ -58,19 +59,3 @@ def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     target = uniform.clamp(0, 1 - 1e-12) * ends[:, -1:]
     entry = torch.searchsorted(ends, target, right=True).clamp(max=weights.shape[1] - 1)
     return entry, 1 - (ends.gather(1, entry) - target) / weights.gather(1, entry), ends[:, -1:]
-
-
-def _least_kept(weights: Tensor, top_p: Tensor, top_k: Tensor, width: int) -> Tensor:
-    """The smallest weight that survives top-k and then top-p. Tokens that tie with it survive too."""
-    total = weights.sum(1, keepdim=True)
-    # Sorting a vocabulary takes longer on a CPU than the model does, and the nucleus is usually small.
-    for size in (1024, width) if weights.is_cpu and width > 1024 else (width,):
-        top = weights.topk(size).values
-        ranked = torch.arange(size, device=top.device) < top_k
-        ends = (top * ranked).cumsum(1)
-        wanted = top_p * torch.where(top_k <= size, ends[:, -1:], total)
-        if size == width or ((top_k <= size) | (top_k.isinf() & ((ends[:, -1:] >= wanted) | (top_p == 1)))).all():
-            break
-    kept = ranked & ((ends - top < wanted) | (top_p == 1))
-    least = top.gather(1, (kept.sum(1, keepdim=True) - 1).clamp(min=0))
-    return least * ((top_p < 1) | top_k.isfinite())

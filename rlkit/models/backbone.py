@@ -18,12 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 from rlkit.errors import InputError
 from rlkit.models.attention import IMPLEMENTATION, Attention
 from rlkit.models.fused import fuse
-from rlkit.models.machine import keep_freed_memory
 from rlkit.models.probe import cache_shape, why_no_tree
 from rlkit.models.tree import Ids, PrefixTree
 from rlkit.models.tree_attention import TreeAttention
 from rlkit.models.trunk import Trunk
-from rlkit.models.twin import twin
+from rlkit.models.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -54,33 +53,33 @@ class Backbone:
 
     Args:
         body: A model without its head (``model.base_model``).
-        dtype: The format of matrix products.
+        weights: Those of the whole model, with the format of matrix products.
         plain: A reason to keep to the plain path: padded rows through the unchanged model.
 
     Attributes:
         fast: Whether rows are laid out as a prefix tree.
         cache_shape: The shape of a token's keys, if they can be kept from one pass for another.
+        takes_trunks: Whether a learner's passes may share a prefix.
         accumulating: Whether ``accumulate`` is open, so that gradients go nowhere but to the weights' ``grad``.
         rope_limit: For dynamic and long RoPE, the length past which a row's tokens depend on its length.
         context_length: The longest row that can be sampled, if there is a limit.
         vocabulary: How many tokens the model can read.
     """
 
-    def __init__(self, body: Any, dtype: torch.dtype, plain: str | None = None) -> None:
-        self.body, self.dtype = body, dtype
-        plain = plain or why_no_tree(body)
+    def __init__(self, body: Any, weights: Weights, plain: str | None = None) -> None:
+        self.body, self.weights, self.dtype = body, weights, weights.dtype
+        plain = plain or why_no_tree(body, weights.model)
         self.fast = plain is None
         if plain:
             logger.warning("%s takes the plain path, which is slower: %s.", type(body).__name__, plain)
-        self.cache_shape = cache_shape(body) if self.fast else None
+        self.cache_shape = cache_shape(body, weights.model) if self.fast else None
+        self.takes_trunks = self.cache_shape is not None
         self.accumulating = False
         self._trunk: Trunk | None = None
         config = body.config.get_text_config()
         self.rope_limit = _rope_limit(config)
         self.context_length: int | None = self.rope_limit or getattr(config, "max_position_embeddings", None)
         self.vocabulary = body.get_input_embeddings().weight.shape[0]
-        if body.device.type == "cpu":
-            keep_freed_memory()
 
     def read(self, batch: TensorDict, *, to_end: bool = False, **options: Any) -> States:
         """Compute what predicts the sampled tokens or, with ``to_end``, every token. ``options`` go to the model."""
@@ -95,7 +94,7 @@ class Backbone:
             lengths = needed_lengths(batch)
         rows = [row[:length] for row, length in zip(ids, lengths, strict=True)]
         device = self.body.device
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with self.weights.kept(), torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.fast and not alone:
                 hidden, outputs, index = self._tree(rows, options)
             else:
@@ -108,43 +107,42 @@ class Backbone:
     def accumulate(self, prefix: Sequence[int] = ()) -> Iterator[None]:
         """For passes that each end in ``backward()``. They compute ``prefix`` once; its backward pass comes last.
 
-        So all passes with a gradient must use the same weights, and ``torch.autograd.grad`` is not for them: it would
-        miss the prefix's share, and the embeddings and the head add to their ``grad`` themselves.
+        So all passes with a gradient must use the same weights. With a prefix, ``torch.autograd.grad`` would miss its
+        share, and raises ``PartialGradient``. Opened without a gradient, it gives the same values in the same bits.
         """
-        self.accumulating = True
+        outer, self.accumulating = (self._trunk, self.accumulating), True
         self._trunk = trunk = Trunk(np.array(prefix, np.int64)) if prefix and self.cache_shape else None
         try:
             yield
             if trunk is not None:
                 trunk.backward()
         finally:
-            self._trunk, self.accumulating = None, False
+            self._trunk, self.accumulating = outer
             if trunk is not None:
                 trunk.release()
 
     def _tree(self, rows: list[Ids], options: dict[str, Any]) -> tuple[list[Tensor], list[Any], Ids]:
         adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)
-        model = twin(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
+        model = self.weights.trainable_view(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
 
         def run(tree: PrefixTree, wrap: Callable[[Attention], Attention] = lambda attention: attention) -> Any:
             attention = TreeAttention(tree, self.body.device, self.dtype)
             return model(**attention.inputs() | {"rlkit_attention": wrap(attention)}, use_cache=False, **options)
 
-        # Options ask for outputs at every node, and a read without a gradient may be of other weights.
-        trunk = self._trunk if torch.is_grad_enabled() and not options else None
-        if trunk is None or not trunk.leads_to(rows):
+        # Options ask for outputs at every node.
+        if (trunk := self._trunk) is None or options or not trunk.leads_to(rows):
             output = run(tree := PrefixTree(rows))
             return [output[0][0]], [output], tree.index
         shared = trunk.states(run)
         output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before)
-        return [shared, output[0][0]], [output], tree.index
+        return [shared, trunk.guarded(output[0][0])], [output], tree.index
 
     def _plain(self, calls: Sequence[Sequence[Ids]], options: dict[str, Any]) -> tuple[list[Any], Ids]:
         outputs, index, nodes = [], [], 0
         for rows in calls:
             # Padding on the right cannot reach a causal model's real tokens, so it needs no mask.
             ids = pad_sequence([torch.from_numpy(row) for row in rows], batch_first=True).to(self.body.device)
-            outputs.append(twin(self.body)(input_ids=ids, use_cache=False, **options))
+            outputs.append(self.weights.trainable_view(self.body)(input_ids=ids, use_cache=False, **options))
             index += [nodes + i * ids.shape[1] + torch.arange(len(row)) for i, row in enumerate(rows)]
             nodes += ids.numel()
         return outputs, pad_sequence(index, batch_first=True).numpy()

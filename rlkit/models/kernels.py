@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import platform
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -19,10 +18,6 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 _ONEDNN_TYPES = {torch.float32} if _ONEDNN else set()
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
-# oneDNN and torch's wrapper of it each keep a kernel for the last 1,024 shapes. Each pass brings new shapes, whose
-# kernels then hold half a gigabyte of the heap. Both read their limit at the first product.
-for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_limit, "256")
 
 
 def cpu_has_fast_bfloat16() -> bool:
@@ -40,6 +35,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn or (prefers_onednn(x) and x.numel()):
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def linear_onto(start: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``start + linear(x, weight, bias)`` for matrices, in which ``start`` is added before the product is rounded."""
+    if weight.is_mkldnn or (prefers_onednn(x) and x.numel()):
+        return torch.ops.mkldnn._linear_pointwise.binary(x, start, weight, bias, "add")
+    out = torch.addmm(start, x, weight.T)
+    return out if bias is None else out.add_(bias)
+
+
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``linear`` of a matrix, with a float32 result where torch can give one: on a GPU."""
+    if not (x.is_cuda and x.dtype == torch.bfloat16):
+        return linear(x, weight, bias)
+    out = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return out if bias is None else out.add_(bias)
+
+
+def fills_every_grad() -> bool:
+    """In a backward pass: whether it is a plain ``backward()``, and not ``torch.autograd.grad``."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def gated_linear(x: Tensor, gate: Tensor, gate_bias: Tensor | None, up: Tensor, up_bias: Tensor | None) -> Tensor:

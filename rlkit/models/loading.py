@@ -3,26 +3,59 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
+from transformers.utils import cached_file
 
 from rlkit.errors import InputError, expect
-from rlkit.models import lora as adapters
+from rlkit.models import quantisation
+from rlkit.models.lora import LoRA, SavedAdapter
 from rlkit.models.machine import choose_dtype
+from rlkit.models.multimodal import unused_modules
 
+QUANTISATION_FILE = "quantization_config.json"
+"""Beside an adapter: how its model was quantised while it was trained."""
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
-def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> Any:
-    """The model's tokenizer. Of ``options``, only those that say where to find it apply."""
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that say where to find a model's files."""
+    return {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
+
+
+def find_file(name: str, file: str, **hub: Any) -> str | None:
+    """The local path of a model's file, if the model has one."""
+    quiet = {f"_raise_exceptions_for_{x}": False for x in ("missing_entries", "connection_errors", "gated_repo")}
+    return cached_file(name, file, **quiet, **hub)
+
+
+def load_tokenizer(name: str | os.PathLike[str], chat_template: str | None = None, **options: Any) -> Any:
+    """The model's tokenizer; for an adapter that has none, its base model's. ``options`` are the model's."""
+    name, hub = os.fspath(name), hub_options(options)
     with _explained(name):
-        wanted = {key: options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in options}
-        return AutoTokenizer.from_pretrained(name, **wanted)
+        if (saved := find_file(name, "adapter_config.json", **hub)) and not find_file(
+            name, "tokenizer_config.json", **hub
+        ):
+            config = json.loads(Path(saved).read_bytes())
+            name, hub = config["base_model_name_or_path"], _of_base(hub, config.get("revision"))
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(options.get("trust_remote_code")), **hub)
+    if chat_template is not None:
+        tokenizer.chat_template = _read_template(chat_template)
+    return tokenizer
 
 
 def load_model(
@@ -30,28 +63,63 @@ def load_model(
     name: str | os.PathLike[str],
     device: torch.device,
     dtype: torch.dtype,
-    lora: adapters.LoRA | None = None,
+    lora: LoRA | None = None,
+    *,
+    frozen: bool = False,
+    on_host: bool = False,
+    load_in_4bit: bool = False,
     gradient_checkpointing: bool = False,
     **options: Any,
 ) -> Any:
-    """Load with the auto class ``kind``. Only weights that stay frozen under an adapter are stored in ``dtype``."""
+    """Load with the auto class ``kind``. What stays frozen is stored in ``dtype``, or quantised.
+
+    ``frozen`` freezes all. ``on_host`` leaves on the CPU a model that can be moved later, which a quantised one cannot.
+    """
     if lora is not None:
         expect(lora, "add_to", "lora=rlkit.LoRA(r, alpha, target_modules)")
-    name = os.fspath(name)
+    name, hub = os.fspath(name), hub_options(options)
+    options = {key: value for key, value in options.items() if key not in _HUB_OPTIONS}
+    trust = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
+    bits = options.pop("quantization_config", quantisation.four_bit(dtype) if load_in_4bit else None)
     with _explained(name):
-        saved = find_adapter_config_file(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
-        if saved and lora:
-            raise InputError(f"{name} is an adapter, and goes on training as it is. Leave the LoRA settings out.")
-        base = adapters.base_name(saved) if saved else name
-        model = kind.from_pretrained(base, dtype=dtype if saved or lora else torch.float32, **options).to(device)
-    if os.path.isdir(base):  # An adapter records this, and may be opened from another folder.
-        model.name_or_path = os.path.abspath(base)
+        base, adapter = name, SavedAdapter(name, **hub) if find_file(name, "adapter_config.json", **hub) else None
+        if adapter:
+            _check_adapter(adapter, kind, lora)
+            if bits is None and (file := find_file(name, QUANTISATION_FILE, **hub)):
+                bits = BitsAndBytesConfig.from_dict(json.loads(Path(file).read_bytes()))
+            base, hub = adapter.config.base_model_name_or_path, _of_base(hub, adapter.config.revision)
+        given = {"return_unused_kwargs": True, "name_or_path": base} | trust | hub | options
+        config, rest = (
+            (options.pop("config"), options) if "config" in options else AutoConfig.from_pretrained(base, **given)
+        )
+        options = {key: value for key, value in options.items() if key in rest}
+        if quantised := quantisation.stays_quantised(config, bits, base):
+            own = hasattr(config, "quantization_config")
+            options |= {"device_map": {"": device}} | ({} if own else {"quantization_config": bits})
+        if kind is AutoModelForCausalLM and _keeps_its_class(config, adapter):
+            kind = AutoModelForImageTextToText
+        frozen |= quantised
+        stored = dtype if adapter or lora or frozen else torch.float32
+        model = kind.from_pretrained(base, config=config, dtype=stored, **trust, **hub, **options)
+    # An adapter records this, and may be opened from another folder.
+    model.name_or_path = os.path.abspath(base) if os.path.isdir(base) else base
+    model.hub_options = hub
+    for part in [model] if frozen else map(model.get_submodule, unused_modules(model)):
+        for weight in part.parameters():
+            weight.requires_grad_(False)
+            if not frozen:  # Not part.to, which would also round buffers such as RoPE's frequencies.
+                weight.data = weight.data.to(dtype)
+    if not (quantised or on_host):
+        model.to(device)
     if gradient_checkpointing:
         # transformers is renaming this method; the supported versions span both names.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    if saved:
-        return adapters.load(model, name)
-    return lora.add_to(model) if lora else model
+    if adapter:
+        return adapter.put_on(model)
+    if lora:
+        model = lora.add_to(model)
+        model.active_peft_config.revision = hub.get("revision")
+    return model
 
 
 def prepare_weights(model: Any, dtype: str | torch.dtype | None) -> torch.dtype:
@@ -60,13 +128,53 @@ def prepare_weights(model: Any, dtype: str | torch.dtype | None) -> torch.dtype:
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
     dtype = choose_dtype(dtype, model.device)
     for weight in model.parameters():
-        if weight.is_floating_point() and (weight.requires_grad or weight.dtype != dtype):
+        wide = weight.requires_grad or weight.dtype != dtype
+        if wide and weight.is_floating_point() and not quantisation.is_quantised(weight):
             weight.data = weight.data.float()
     return dtype
 
 
+def _keeps_its_class(config: Any, adapter: SavedAdapter | None) -> bool:
+    """Whether to load a multimodal model whole. ``AutoModelForCausalLM`` would drop the vision tower of some."""
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return False
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__ in (config.architectures or ())
+    return type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or (whole and (adapter is None or adapter.is_multimodal))
+
+
+def _check_adapter(adapter: SavedAdapter, kind: Any, lora: LoRA | None) -> None:
+    if lora:
+        raise InputError(f"{adapter.name} is an adapter, and goes on training as it is. Leave the LoRA settings out.")
+    if (scores := adapter.config.task_type == "SEQ_CLS") == (kind is AutoModelForCausalLM):
+        has, wanted = ("a reward model", "a language model")[:: 1 if scores else -1]
+        raise InputError(
+            f"{adapter.name} is an adapter of {has}, and {wanted} is needed here."
+            + ("" if scores else f" Merge it first: rlkit export {adapter.name} --merge --output FOLDER")
+        )
+
+
+def _of_base(hub: dict[str, Any], revision: str | None) -> dict[str, Any]:
+    """An adapter's revision and subfolder are not its base model's."""
+    return hub_options(hub | {"subfolder": None, "revision": revision})
+
+
+def _read_template(source: str) -> str:
+    """A Jinja file, the template itself, or a model whose template to take."""
+    if "{{" in source or "{%" in source:
+        return source
+    if os.path.isfile(source):
+        return Path(source).read_text("utf-8-sig")
+    try:
+        template = AutoTokenizer.from_pretrained(source, trust_remote_code=False).chat_template
+    except (OSError, ValueError) as error:
+        raise InputError(f'The chat template "{source}" is neither a file nor a model. {error}') from error
+    if not template:
+        raise InputError(f"{source} has no chat template.")
+    return template
+
+
 @contextlib.contextmanager
-def _explained(name: str | os.PathLike[str]) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -1,25 +1,24 @@
-"""LoRA, through peft. Adapters are added into copies, never merged in place: that would wear down a bf16 base."""
+"""LoRA, through peft: new adapters and saved ones. ``adapter_layers`` says how they are run."""
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from rlkit.errors import InputError, import_extra
-from rlkit.models.sharding import whole
-from rlkit.models.twin import twin
+from rlkit.models.multimodal import unused_modules
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` draws its start."""
+    """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` draws its start.
+
+    ``"all-linear"`` is every linear layer of the text model but the output, and a mixture's experts.
+    """
 
     r: int = 16
     alpha: float = 32
@@ -29,10 +28,19 @@ class LoRA:
     def add_to(self, model: Any) -> Any:
         peft = import_extra("peft", "lora")
         targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
+        everything = targets in ("all-linear", ["all-linear"])
+        unused = "|".join(map(re.escape, unused_modules(model)))
+        experts = {
+            ".".join(name.split(".")[-2:])
+            for name, weight in model.named_parameters()
+            if everything and weight.ndim == 3 and ".experts." in name
+        }
         config = peft.LoraConfig(
             r=self.r,
             lora_alpha=self.alpha,
-            target_modules="all-linear" if targets == ["all-linear"] else targets,
+            target_modules="all-linear" if everything else targets,
+            target_parameters=sorted(experts) or None,
+            exclude_modules=rf"({unused})(\..*)?" if unused else None,
             task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
         )
         try:
@@ -43,14 +51,42 @@ class LoRA:
             raise InputError(f"Cannot add LoRA to {self.target_modules}: {error}") from error
 
 
-def base_name(adapter_config: str) -> str:
-    """The model that a saved adapter belongs to."""
-    return json.loads(Path(adapter_config).read_bytes())["base_model_name_or_path"]
+class SavedAdapter:
+    """An adapter in peft's format, in a folder or on the hub. ``hub`` says how to find it."""
 
+    def __init__(self, name: str, **hub: Any) -> None:
+        self._peft, self.name, self._hub = import_extra("peft", "lora"), name, hub
+        self.config = self._peft.PeftConfig.from_pretrained(name, **hub)
+        _check_method(self.config)
+        if not self.config.base_model_name_or_path:
+            raise InputError(f'The adapter {name} names no model. Set "base_model_name_or_path" in its config.')
+        self.shapes = {key: weight.shape for key, weight in self._peft.load_peft_weights(name, "cpu", **hub).items()}
 
-def load(model: Any, name: str) -> Any:
-    """Put a saved adapter on ``model``, ready to train."""
-    return import_extra("peft", "lora").PeftModel.from_pretrained(model, name, is_trainable=True)
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether it was made on a model that has its text model as a part."""
+        return any(re.search(r"\.(language|text)_model\.", key) for key in self.shapes)
+
+    def put_on(self, model: Any) -> Any:
+        """The peft model, ready to train. The vocabulary takes the size that the adapter was trained with."""
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        names = "|".join(re.escape(name.rpartition(".")[2]) for name, m in model.named_modules() if m in tables)
+        whole = rf"\.({names})(\.token_adapter)?(\.base_layer)?\.weight$"
+        rows = max((shape[0] for key, shape in self.shapes.items() if re.search(whole, key)), default=None)
+        if rows not in (None, len(tables[0].weight)):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        renames = getattr(model, "_checkpoint_conversion_mapping", None)
+        try:
+            adapted = self._peft.PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub)
+            # That only warns of weights that it has left out. This call returns them.
+            report = adapted.load_adapter(self.name, "default", True, key_mapping=renames, **self._hub)
+            fault = next(iter([*report.unexpected_keys, *report.missing_keys]), None)
+            fault = fault and f"only one of them has {fault}"
+        except (RuntimeError, KeyError, ValueError) as error:
+            fault = str(error)
+        if fault:
+            raise InputError(f"The adapter {self.name} does not fit {type(model).__name__}: {fault}")
+        return adapted
 
 
 def has_adapter(model: Any) -> bool:
@@ -61,52 +97,18 @@ def unwrap(model: Any) -> Any:
     """The ``transformers`` model in a peft model. The adapter's layers are inside it."""
     if not hasattr(model, "get_base_model"):
         return model
-    config = model.active_peft_config
-    if config.peft_type != "LORA" or config.use_dora or getattr(config, "lora_bias", False):
-        raise InputError("Of peft's methods, rlkit trains plain LoRA only: no DoRA, LoRA biases or prompt learning.")
+    _check_method(model.active_peft_config)
     return model.get_base_model()
 
 
-def without_adapter_layers(model: nn.Module) -> Any:
-    """A twin with the stock modules in the place of peft's: the structure that ``merged_weights`` names."""
-
-    def strip(module: nn.Module) -> None:
-        module._modules.update({name: _stock(child) for name, child in module._modules.items() if child is not None})
-
-    return twin(model, strip)
-
-
-@torch.no_grad()
-def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter of the stock model, with the adapter's change added in fp32."""
-    for name, weight in without_adapter_layers(model).named_parameters():
-        owner, _, attribute = name.rpartition(".")
-        layer: Any = model.get_submodule(owner)
-        merged = whole(weight.detach())
-        while hasattr(layer, "get_delta_weight"):  # peft nests one layer per adapted parameter of a module
-            if attribute == getattr(layer, "parameter_name", "weight") and not layer.merged:
-                for adapter in layer.active_adapters:
-                    if adapter in layer.r:
-                        merged = merged.float() + layer.get_delta_weight(adapter).to(merged.device)
-            layer = layer.base_layer
-        yield name, merged
+def check_layers(model: Any) -> None:
+    """peft adds variants of LoRA over time. Each changes what a layer computes."""
+    for name, module in model.named_modules():
+        if variants := vars(module).get("lora_variant"):
+            kind = type(next(iter(variants.values()))).__name__
+            raise InputError(f"Of peft's methods, rlkit trains plain LoRA only, and {name} has a {kind}.")
 
 
-def save(model: Any, folder: str | os.PathLike[str], merge: bool) -> None:
-    """``save_pretrained``. With ``merge``, a whole model in fp32, where rounding cannot swallow the adapter."""
-    if merge and has_adapter(model):
-        stock = without_adapter_layers(unwrap(model))
-        weights = {name: weight.float().cpu() for name, weight in merged_weights(unwrap(model))}
-        copies = {id(old): nn.Parameter(weights[name]) for name, old in stock.named_parameters()}
-        for module in stock.modules():
-            module._parameters = {name: copies.get(id(old)) for name, old in module._parameters.items()}
-        model = stock
-    model.save_pretrained(folder)
-
-
-def _stock(module: Any) -> nn.Module:
-    if hasattr(module, "get_base_layer"):
-        return module.get_base_layer()
-    if isinstance(getattr(module, "modules_to_save", None), nn.ModuleDict):
-        return module.modules_to_save[module.active_adapters[0]]
-    return module
+def _check_method(config: Any) -> None:
+    if config.peft_type != "LORA" or config.use_dora or config.lora_bias or config.layer_replication:
+        raise InputError("rlkit trains plain LoRA only: no DoRA, LoRA biases, replicated layers or prompt learning.")

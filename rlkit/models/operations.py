@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from rlkit.models import kernels
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not torch.is_grad_enabled():
+        return kernels.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias) if kernels.prefers_onednn(x) else F.linear(x, weight, bias)
 
 
@@ -29,6 +32,45 @@ class _Linear(torch.autograd.Function):
             _d_weight(grad, x) if ctx.needs_input_grad[1] else None,
             grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+def frozen_linear(x: Tensor, weight: Callable[[], Tensor], bias: Tensor | None, start: Tensor | None = None) -> Tensor:
+    """A linear layer, added onto any ``start``. It keeps nothing: going back, it asks for its weight again."""
+    return (_FrozenLinear.apply if torch.is_grad_enabled() else _frozen_linear)(x, weight, bias, start)
+
+
+def _frozen_linear(x: Tensor, weight: Callable[[], Tensor], bias: Tensor | None, start: Tensor | None) -> Tensor:
+    matrix = weight()
+    x, bias = x.to(matrix.dtype), None if bias is None else bias.to(matrix.dtype)
+    return kernels.linear(x, matrix, bias) if start is None else kernels.linear_onto(start, x, matrix, bias)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Callable[[], Tensor], bias: Tensor | None, start: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _frozen_linear(x, weight, bias, start).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs_x, _, needs_bias, needs_start = ctx.needs_input_grad
+        d_bias = grad.flatten(0, -2).sum(0) if needs_bias else None
+        return kernels.linear(grad, ctx.weight().T) if needs_x else None, None, d_bias, grad if needs_start else None
+
+
+def stand_in(master: Tensor, value: Tensor) -> Tensor:
+    """``value``, whose gradient goes to ``master``."""
+    return _StandIn.apply(master, value) if master.requires_grad and torch.is_grad_enabled() else value
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _d_weight(grad: Tensor, x: Tensor) -> Tensor:
@@ -154,7 +196,8 @@ class Embedding(torch.autograd.Function):
         return F.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        learns = ctx.ids != ctx.padding
-        gradient(ctx.weight).index_add_(0, ctx.ids[learns], grad[learns])
-        return None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        learns, in_place = ctx.ids != ctx.padding, kernels.fills_every_grad()
+        total = gradient(ctx.weight) if in_place else torch.zeros_like(ctx.weight)
+        total.index_add_(0, ctx.ids[learns], grad[learns])
+        return None, None if in_place else total, None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, is_non_tensor
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
@@ -20,6 +20,8 @@ from rlkit.models.backbone import Backbone, States
 from rlkit.models.passes import score_rows
 from rlkit.models.pretrained import Pretrained
 from rlkit.models.probe import find_head
+from rlkit.models.truncation import cuts, kept_tokens
+from rlkit.models.weights import named_values
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Policy(Pretrained):
         super().__init__(model, tokenizer, dtype)
         self.head = find_head(self.causal_lm)
         if self.head is None:
-            self.backbone = Backbone(self.causal_lm, self.dtype, plain="it computes its logits in its own way")
+            self.backbone = Backbone(self.causal_lm, self.weights, plain="it computes its logits in its own way")
         else:
-            self.backbone = Backbone(self.causal_lm.base_model, self.dtype)
+            self.backbone = Backbone(self.causal_lm.base_model, self.weights)
         self.version = 0
         self.register_load_state_dict_post_hook(_loaded)
         _policies.add(self)
@@ -69,9 +71,9 @@ class Policy(Pretrained):
         self.version += 1
 
     def forward(self, batch: TensorDict, **options: Any) -> Scores:
-        """Score the sampled tokens in one pass, under the full softmax at each row's temperature.
+        """Score the sampled tokens in one pass, under the distribution that each row was drawn from.
 
-        Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length`` and ``temperature``.
+        Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length``, ``temperature`` and any ``sampling``.
         ``options`` go to ``Backbone.read``.
         """
         require(batch, [("tokens", "id"), ("tokens", "sampled"), "length", "temperature"], "Policy")
@@ -80,18 +82,20 @@ class Policy(Pretrained):
         sampled = batch["tokens", "sampled"]
         rows, positions = sampled.nonzero().to(self.device).unbind(1)
         token = batch["tokens", "id"][sampled].to(self.device)
-        temperatures, kind = (x.to(self.device) for x in batch["temperature"].float().unique(return_inverse=True))
-        states = self.backbone.read(batch, **options)
-        # Siblings that have not parted yet share a state, and so its logits.
-        distinct, state = (states.before(sampled) * len(temperatures) + kind[rows]).unique(return_inverse=True)
-        hidden = states.hidden.index_select(0, distinct // len(temperatures))
-        temperature = temperatures[distinct % len(temperatures)]
-        if self.head is None or not len(token):
-            log_probs = (hidden.float() / temperature[:, None]).log_softmax(-1)
-            finite = log_probs.clamp(min=torch.finfo(torch.float32).min)
-            values = log_probs[state, token], -(finite.exp() * finite).sum(-1)[state]
-        else:
-            values = self.head.score(hidden, temperature, state, token, self.dtype, self.backbone.accumulating)
+        settings, kind = (x.to(self.device) for x in _sampling(batch).unique(dim=0, return_inverse=True))
+        with self.weights.kept():
+            states = self.backbone.read(batch, **options)
+            # Siblings that have not parted yet share a state, and so its logits.
+            distinct, state = (states.before(sampled) * len(settings) + kind[rows]).unique(return_inverse=True)
+            hidden, sampling = (
+                states.hidden.index_select(0, distinct // len(settings)),
+                settings[distinct % len(settings)],
+            )
+            if self.head is None or not len(token):
+                values = _score_logits(hidden, sampling, state, token)
+            else:
+                weights = self.weights.view(self.head.linear, merge=True)._parameters
+                values = self.head.score(weights, hidden, sampling, state, token, self.backbone.accumulating)
         zeros = torch.zeros(sampled.shape, device=self.device)
         log_prob, entropy = (zeros.index_put((rows, positions), value) for value in values)
         return Scores(log_prob, entropy, states)
@@ -102,16 +106,35 @@ class Policy(Pretrained):
         return score_rows(lambda part: [self(part).log_prob], batch, self.backbone, token_budget)[0]
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """What an engine loads: each parameter under its ``transformers`` name, with any adapter added in.
+        """Each parameter under its ``transformers`` name, in ``dtype``, with any adapter added in.
 
         Tied weights come once. The tensors may be the live ones: copy them before the next update. Sharded
         weights are gathered one at a time, so all ranks must go through them together.
         """
-        return adapters.merged_weights(self.causal_lm)
+        return named_values(self.weights.view(merge=True))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _policies.add(self)
+
+
+def _sampling(batch: TensorDict) -> Tensor:
+    """``[N, 3]``: each row's temperature, top-p and top-k."""
+    temperature = batch["temperature"].float()
+    given = batch.get("sampling", None)
+    given = given if isinstance(given, TensorDict) and not is_non_tensor(given) else {}
+    top_p, top_k = (given.get(name, torch.full_like(temperature, torch.nan)) for name in ("top_p", "top_k"))
+    return torch.stack([temperature, top_p.nan_to_num(1.0), top_k.where(top_k > 0, torch.inf)], 1)
+
+
+def _score_logits(logits: Tensor, sampling: Tensor, state: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+    """As ``Head.score``, for a model that gives its logits whole."""
+    kept = tempered = logits.float() / sampling[:, :1]
+    if cuts(sampling):
+        kept = tempered.where(kept_tokens(logits.float(), sampling), -torch.inf)
+    lse = kept.logsumexp(-1, keepdim=True)
+    log_probs = (kept - lse).clamp(min=-1e30)
+    return (tempered - lse)[state, token], -(log_probs.exp() * log_probs).sum(-1)[state]
 
 
 _policies: weakref.WeakSet[Policy] = weakref.WeakSet()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -10,11 +11,12 @@ from torch import nn
 
 from rlkit import ranks
 from rlkit.errors import InputError
+from rlkit.models import export, sharding
 from rlkit.models import lora as adapters
-from rlkit.models import sharding
 from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
 from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
+from rlkit.models.weights import Weights
 
 
 class Pretrained(nn.Module):
@@ -32,7 +34,9 @@ class Pretrained(nn.Module):
                 f"To load one by its name or folder, use {kind}.from_pretrained(name)."
             )
         self.model, self.tokenizer = model, tokenizer
-        self.dtype = prepare_weights(model, dtype)
+        adapters.check_layers(model)
+        self.weights = Weights(adapters.unwrap(model), prepare_weights(model, dtype))
+        self._processor_files = export.processor_files(self.weights.model)
 
     @classmethod
     def from_pretrained(
@@ -42,6 +46,8 @@ class Pretrained(nn.Module):
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         lora: LoRA | None = None,
+        load_in_4bit: bool = False,
+        chat_template: str | None = None,
         gradient_checkpointing: bool = False,
         shard: bool = False,
         **options: Any,
@@ -53,16 +59,19 @@ class Pretrained(nn.Module):
             device: By default a GPU, if there is one.
             dtype: The format of matrix products. ``"auto"`` is bfloat16 where the processor is fast at it.
             lora: Train a new adapter, and freeze the model.
+            load_in_4bit: Quantise the frozen model's linear layers. With ``lora``, that is QLoRA.
+            chat_template: In the place of the tokenizer's: a Jinja file, its text, or a model that has one.
             gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
             shard: Under ``torchrun``, shard on the way to the device. A learner shards only what is already there.
-            options: For the ``from_pretrained`` of ``transformers``.
+            options: For the ``from_pretrained`` of ``transformers``, such as ``revision`` and ``trust_remote_code``.
         """
         device = choose_device(device)
         dtype = choose_dtype(dtype, device)
         shard = shard and ranks.join()
-        place = torch.device("cpu") if shard else device
-        model = load_model(cls._auto_class, name, place, dtype, lora, gradient_checkpointing, **cls._options | options)
-        loaded = cls(model, load_tokenizer(name, **options), dtype)
+        tokenizer = load_tokenizer(name, chat_template, **options)
+        how = {"on_host": shard, "load_in_4bit": load_in_4bit, "gradient_checkpointing": gradient_checkpointing}
+        model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
+        loaded = cls(model, tokenizer, dtype)
         if shard:
             sharding.shard(loaded, device)
         return loaded
@@ -71,8 +80,24 @@ class Pretrained(nn.Module):
     def device(self) -> torch.device:
         return self.model.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The format of matrix products, and of the weights that engines and exports get."""
+        return self.weights.dtype
+
     def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
-        """Write what ``from_pretrained`` opens. With LoRA that is the adapter or, with ``merge``, a whole model."""
-        adapters.save(self.model, folder, merge)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
+        """Write the weights in ``dtype``. With LoRA that is the adapter or, with ``merge``, a whole model."""
+        folder = Path(folder)
+        tokenizer, settings = self._exported_tokenizer()
+        if adapters.has_adapter(self.model) and not merge:
+            export.write_adapter(self.model, self.weights, folder)
+        else:
+            export.write_model(self.weights, folder, **settings)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
+
+    def _exported_tokenizer(self) -> tuple[Any, dict[str, Any]]:
+        """The tokenizer to save, and what the saved config must say to match it."""
+        return self.tokenizer, {}

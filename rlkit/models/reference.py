@@ -3,36 +3,39 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
-from rlkit.errors import InputError
 from rlkit.models import sharding
 from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.policy import Policy
-from rlkit.models.twin import twin, without_checkpointing
+from rlkit.models.saved_names import present_names
+from rlkit.models.twin import twin
 
 
 class Reference:
     """The policy, frozen as it is now.
 
-    Only the trainable weights are copied. Under LoRA that is the adapter, so there is no second model, and an
-    adapter that training began from belongs to the reference.
+    Only the trainable weights are copied, in its dtype. Under LoRA that is the adapter, so there is no second
+    model, and an adapter that training began from belongs to the reference.
     """
 
     def __init__(self, policy: Policy) -> None:
         trained = {name: weight for name, weight in policy.causal_lm.named_parameters() if weight.requires_grad}
+        self._trained = policy
         self._weights: dict[str, Tensor] = {
-            name: nn.Parameter(w.detach().clone(), False) for name, w in trained.items()
+            name: nn.Parameter(self._frozen(name, weight), False) for name, weight in trained.items()
         }
-        self._policy = self._trained = policy
+        self._policy = policy
         if sharding.is_sharded(policy.backbone):
             return
         copies = {id(weight): self._weights[name] for name, weight in trained.items()}
-        model = twin(policy.causal_lm, without_checkpointing)
+        model = twin(policy.causal_lm, checkpointing=False)
         for module in model.modules():
             module._parameters = {name: copies.get(id(weight), weight) for name, weight in module._parameters.items()}
         self._policy = Policy(model, dtype=policy.dtype)
@@ -49,15 +52,22 @@ class Reference:
         return {name: weight.detach() for name, weight in self._weights.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        if {name: w.shape for name, w in state.items()} != {name: w.shape for name, w in self._weights.items()}:
-            raise InputError("The saved reference is that of another model.")
-        for name, weight in self._weights.items():
-            weight.copy_(sharding.placed_like(state[name], weight))
+        for name, old in present_names(state, self._weights, "reference").items():
+            weight = self._weights[name]
+            weight.copy_(self._frozen(name, sharding.placed_like(state[old], weight)))
+
+    def _frozen(self, name: str, weight: Tensor) -> Tensor:
+        """A copy, rounded as the policy's weight is. Shards are rounded once they are in the policy's place."""
+        if isinstance(weight, DTensor):
+            return weight.detach().clone()
+        weights = self._trained.weights
+        return weights.value(weight.detach(), name.replace("_orig_mod.", ""), changed=True).clone()
 
 
-def load_frozen(name: str | os.PathLike[str], device: torch.device, dtype: torch.dtype) -> Policy:
-    """A policy that only scores, such as a teacher. Its weights are stored in ``dtype``, and not in fp32."""
-    model = load_model(AutoModelForCausalLM, name, device, dtype).requires_grad_(False)
-    for weight in model.parameters():  # Not model.to, which would also round the RoPE frequencies.
-        weight.data = weight.data.to(dtype)
-    return Policy(model, load_tokenizer(name), dtype)
+def load_frozen(name: str | os.PathLike[str], device: torch.device, dtype: torch.dtype, **options: Any) -> Policy:
+    """A policy that only scores, such as a teacher. Its weights are stored in ``dtype``, and not in fp32.
+
+    ``options`` are for the ``from_pretrained`` of ``transformers``.
+    """
+    model = load_model(AutoModelForCausalLM, name, device, dtype, frozen=True, **options).requires_grad_(False)
+    return Policy(model, load_tokenizer(name, **options), dtype)

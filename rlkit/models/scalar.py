@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
@@ -34,27 +37,47 @@ class ScalarModel(Pretrained):
                 f"{type(classifier).__name__} is not a causal model with one output. "
                 "Load a language model with ScalarModel.from_pretrained, which gives it such a head."
             )
-        classifier.score.float()
-        self.backbone = Backbone(classifier.base_model, self.dtype)
+        self.backbone = Backbone(classifier.base_model, self.weights)
 
     @property
     def head(self) -> nn.Module:
         return adapters.unwrap(self.model).score
+
+    def _exported_tokenizer(self) -> tuple[Any, dict[str, Any]]:
+        """``transformers`` reads the score at the last token that is not the pad, so no text may end with the pad."""
+        if (tokenizer := self.tokenizer) is None:
+            return None, {}
+        ends = {tokenizer.eos_token_id}
+        if tokenizer.chat_template:
+            turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
+            ends.update(tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"][-1:])
+        special = [i for i, token in sorted(tokenizer.added_tokens_decoder.items()) if token.special]
+        usable = (i for i in (tokenizer.pad_token_id, *special) if i is not None and i not in ends)
+        # Without one, transformers scores one text at a time, and refuses a batch.
+        if (pad := next((i for i in usable if i < self.backbone.vocabulary), None)) is not None:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+        return tokenizer, {"pad_token_id": pad}
+
+    def _score(self, hidden: Tensor) -> Tensor:
+        """``head`` with its rounded weights, in float32."""
+        weights = self.weights.view(self.head, merge=True)._parameters
+        return F.linear(hidden, weights["weight"].float(), None if (bias := weights["bias"]) is None else bias.float())
 
     def forward(self, batch: TensorDict) -> Tensor:
         """``[N]`` in fp32 on the model's device: the score at each row's last token, in one pass."""
         require(batch, [("tokens", "id"), "length"], "ScalarModel")
         states = self.backbone.read(batch, to_end=True)
         last = states.index.gather(1, batch["length"].to(self.device)[:, None] - 1)[:, 0]
-        return self.head(states.hidden.index_select(0, last).float())[:, 0]
+        return self._score(states.hidden.index_select(0, last).float())[:, 0]
 
     def values(self, batch: TensorDict) -> Tensor:
         """``[N, T]`` likewise: the value of the state in which each sampled token was drawn, and 0 elsewhere."""
         require(batch, [("tokens", "id"), ("tokens", "sampled"), "length"], "ScalarModel")
-        return values_before(self.head, self.backbone.read(batch), batch["tokens", "sampled"])
+        return values_before(self._score, self.backbone.read(batch), batch["tokens", "sampled"])
 
 
-def values_before(head: nn.Module, states: States, sampled: Tensor) -> Tensor:
+def values_before(head: Callable[[Tensor], Tensor], states: States, sampled: Tensor) -> Tensor:
     """``[N, T]``: ``head`` on the state that predicts each sampled token."""
     values = head(states.hidden.index_select(0, states.before(sampled)).float())[:, 0]
     return values.new_zeros(sampled.shape).masked_scatter(sampled.to(values.device), values)

@@ -1,7 +1,8 @@
 """A model spread over ranks with FSDP2.
 
 The matrices of its layers are sharded by rows. The rest stays whole on every rank: the embeddings and the head,
-which are read outside the body's forward pass, and norms, biases and LoRA adapters, which are small.
+which are read outside the body's forward pass, and norms, biases and LoRA adapters, which are small. So do
+quantised matrices, which FSDP cannot split.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from rlkit import ranks
 from rlkit.errors import InputError
 from rlkit.models.backbone import Backbone
+from rlkit.models.quantisation import is_quantised
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,13 @@ def shard(model: Any, device: torch.device | None = None) -> None:
     if not layers:
         raise InputError(f"{type(body).__name__} does not name its layers, so it cannot be sharded. Use one rank.")
     matrices = {w for layer in layers for name, w in layer.named_parameters() if w.ndim > 1 and "lora_" not in name}
+    matrices = {weight for weight in matrices if not is_quantised(weight)}
     options: dict[str, Any] = {
         "mesh": DeviceMesh.from_group(dist.group.WORLD, device.type),  # type: ignore[arg-type]
         "ignored_params": set(body.parameters()) - matrices,
         "reshard_after_forward": True,
-        # Autocast would round these matrices anyway. The plain path may hold some that it leaves alone.
-        "mp_policy": MixedPrecisionPolicy(
-            backbone.dtype if backbone.fast else None, torch.float32, cast_forward_inputs=False
-        ),
+        # Weights.kept has rounded the shards before this casts them.
+        "mp_policy": MixedPrecisionPolicy(backbone.dtype, torch.float32, cast_forward_inputs=False),
     }
     for weight in set(model.parameters()) - matrices:
         weight.data = weight.data.to(device)

@@ -8,8 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlkit.models import kernels
 from rlkit.models.attention import Attention, Layer
 from rlkit.models.tree import Ids, PrefixTree, common_prefix
+
+
+class PartialGradient(RuntimeError):
+    """``torch.autograd.grad`` was called on a pass whose prefix is in a trunk, which it cannot reach."""
 
 
 class Trunk:
@@ -19,13 +24,15 @@ class Trunk:
     """
 
     def __init__(self, tokens: Ids) -> None:
-        self.tokens = tokens
+        self.tokens, self._learns = tokens, torch.is_grad_enabled()
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
         self._computed: list[Tensor] = []
         self._copies: list[Tensor] = []
 
     def leads_to(self, rows: Sequence[Ids]) -> bool:
         """Whether each row starts with the prefix, and goes on."""
+        if self._learns != torch.is_grad_enabled():  # Among passes that learn, one that does not may use other weights.
+            return False
         return all(common_prefix(self.tokens, row[:-1]) == len(self.tokens) for row in rows)
 
     def states(self, run: Callable[[PrefixTree, Callable[[Attention], Attention]], Any]) -> Tensor:
@@ -53,6 +60,18 @@ class Trunk:
             return attention(q, torch.cat([keys.to(k.dtype), k], 2), torch.cat([values.to(v.dtype), v], 2), layer)
 
         return attend
+
+    @staticmethod
+    def guarded(hidden: Tensor) -> Tensor:
+        """A micro-batch's hidden states, which now refuse ``torch.autograd.grad``."""
+
+        def refuse(_: Tensor) -> None:
+            if not kernels.fills_every_grad():
+                raise PartialGradient(PartialGradient.__doc__)
+
+        if hidden.requires_grad:
+            hidden.register_hook(refuse)
+        return hidden
 
     def backward(self) -> None:
         pairs = [(x, copy.grad) for x, copy in zip(self._computed, self._copies, strict=True) if copy.grad is not None]

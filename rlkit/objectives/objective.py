@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.data import masked_rows, require
+from rlkit.data import masked_rows, require, sum_by
 from rlkit.data.batch import Key
 from rlkit.objectives.aggregation import Aggregation, TokenMean
 from rlkit.process import keeping_start_method
@@ -26,7 +26,7 @@ class Objective(LossModule):
     that ends in ``/min`` or ``/max``, that extreme.
 
     A subclass names its ``in_keys`` and writes ``losses``. Under a learner, all its passes with a gradient must use
-    the same weights, and it must leave differentiating to the learner: see ``Backbone.accumulate``.
+    the same weights: see ``Backbone.accumulate``.
 
     Args:
         model: What is trained: a ``Policy``, or another module with a ``backbone``.
@@ -74,8 +74,12 @@ class Objective(LossModule):
         """``[N]``, for a weighed batch: false where a row's gradient is sure to be 0, and needs no backward pass."""
         return batch["loss_weight"] != 0
 
+    def learning_rows(self, batch: TensorDict) -> Tensor:
+        """``needs_gradient``, for whole units."""
+        return sum_by(self.needs_gradient(batch).long(), batch[self.unit]) > 0
+
     def before_updates(self, batch: TensorDict, token_budget: int | None) -> TensorDict:
-        """Called when a batch is about to be used for several updates, to record what the first will change."""
+        """Called on each weighed mini-batch before the first of several updates, to record what that will change."""
         return batch
 
     def parameter_groups(self) -> list[dict[str, Any]]:

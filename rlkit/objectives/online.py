@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlkit.errors import InputError
 from rlkit.models import Policy, Scores
+from rlkit.models.passes import score_rows
 from rlkit.objectives.aggregation import Aggregation
 from rlkit.objectives.corrections import Correction, Truncated
 from rlkit.objectives.objective import Objective
@@ -76,7 +77,7 @@ class OnlineObjective(Objective):
         return {}, {}
 
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        scores = self.model(batch, **{"output_router_logits": True} if self.router_aux_loss_coef else {})
+        scores = self._score(batch)
         log_prob = scores.log_prob
         tokens = batch["tokens"].to(log_prob.device, non_blocking=False)
         old = tokens.get("old_log_prob", log_prob.detach())
@@ -108,8 +109,14 @@ class OnlineObjective(Objective):
 
     def before_updates(self, batch: TensorDict, token_budget: int | None) -> TensorDict:
         if batch.get(("tokens", "old_log_prob"), None) is None:
-            batch["tokens", "old_log_prob"] = self.model.log_probs(batch, token_budget)
+            # In the passes that the update will make: in bfloat16, any others would give a ratio that is not 1.
+            passes = {"token_budget": token_budget, "unit": self.unit, "learns": self.learning_rows(batch)}
+            old = score_rows(lambda part: [self._score(part).log_prob], batch, self.model.backbone, **passes)
+            batch["tokens", "old_log_prob"] = old[0]
         return batch
+
+    def _score(self, batch: TensorDict) -> Scores:
+        return self.model(batch, **{"output_router_logits": True} if self.router_aux_loss_coef else {})
 
 
 def check_weights(**weights: float | None) -> None:

@@ -12,10 +12,11 @@ from rlkit.objectives.objective import Objective
 class SFTLoss(Objective):
     """The negative log-likelihood of the sampled tokens, by default their mean over the batch.
 
-    It is taken at temperature 1, whatever the rows were drawn at.
+    It is taken at temperature 1 and over the whole vocabulary, however the rows were drawn.
     """
 
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        scores = self.model(batch.exclude("temperature").set("temperature", torch.ones_like(batch["temperature"])))
+        plain = batch.exclude("temperature", "sampling").set("temperature", torch.ones_like(batch["temperature"]))
+        scores = self.model(plain)
         sampled = batch["tokens", "sampled"].to(scores.entropy.device)
         return {"loss_objective": self.add_up(-scores.log_prob, batch)}, {"entropy": scores.entropy[sampled]}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import logging
 import math
 from collections import defaultdict
@@ -16,12 +14,14 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit import ranks
-from rlkit.data import require, sum_by, trim, validate
+from rlkit.data import require, trim, validate
 from rlkit.errors import InputError, RunError
 from rlkit.models import sharding
 from rlkit.models.backbone import Backbone
 from rlkit.models.micro_batches import default_token_budget
-from rlkit.models.passes import own_passes
+from rlkit.models.passes import for_each_pass
+from rlkit.models.saved_names import present_names
+from rlkit.models.trunk import PartialGradient
 from rlkit.objectives import Objective
 from rlkit.training.schedule import Schedule
 from rlkit.training.totals import Totals, Values, reduced, total_loss
@@ -73,12 +73,15 @@ class Learner:
         if hasattr(objective.model, "config"):
             name = type(objective).__name__
             raise InputError(f"{name} was given a bare transformers model. Wrap it in Policy or ScalarModel.")
+        self.objective = objective
         limits = {"max_grad_norm": max_grad_norm, "token_budget": token_budget}
         for name, value in (limits | {"epochs": epochs, "mini_batches": mini_batches}).items():
             if value is not None and not value > 0:
                 raise InputError(f"{name} must be above 0, not {value}.")
-        self.objective, self.schedule, self.max_grad_norm = objective, schedule or Schedule(), max_grad_norm
+        self.schedule, self.max_grad_norm = schedule or Schedule(), max_grad_norm
         self.token_budget, self.epochs, self.mini_batches, self.seed = token_budget, epochs, mini_batches, seed
+        if not self._weights():
+            raise InputError("The model has no weight to train. A quantised one needs an adapter: --lora_r 16.")
         if ranks.join():
             if optimizer is not None:
                 raise InputError("Under torchrun the learner makes the optimiser: sharding replaces the weights.")
@@ -105,11 +108,14 @@ class Learner:
                 group["lr"] = rate * self.schedule(self.steps)
         values: Values = defaultdict(list)
         if len(batch):
-            parts = self._mini_batches(batch)
-            if len(parts) > 1:  # trim gives the objective a shallow copy to write to.
-                batch = self._in_memory(lambda x: self.objective.before_updates(trim(x), self.token_budget), batch)
-            for rows in parts:
-                self._update(batch if rows is None else batch[rows], values)
+            # trim gives the objective a shallow copy to write to.
+            parts = [self.objective.weigh(trim(part)) for part in self._mini_batches(batch)]
+            if len(parts) * self.epochs > 1:
+                parts = self._in_memory(lambda _: self._before_updates(parts), batch)
+            rng = np.random.default_rng([self.seed, self.steps, 1])
+            for epoch in range(self.epochs):
+                for i in rng.permutation(len(parts)) if epoch else range(len(parts)):
+                    self._update(parts[i], values)
         self.steps += 1
         skipped = values.pop("skipped_updates", [])
         metrics = reduced(values)
@@ -132,12 +138,10 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The settings of your own optimiser are restored too. Those given to this learner stay as given."""
         weights = self._weights()
-        if {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in state["weights"].items()}:
-            raise InputError("The saved weights are those of another model.")
         moments = {}
-        for name, weight in weights.items():
-            weight.copy_(sharding.placed_like(state["weights"][name], weight))
-            moments[weight] = {key: sharding.placed_like(x, weight) for key, x in state["optimizer"][name].items()}
+        for name, old in present_names(state["weights"], weights, "learner").items():
+            (weight := weights[name]).copy_(sharding.placed_like(state["weights"][old], weights[name]))
+            moments[weight] = {key: sharding.placed_like(x, weight) for key, x in state["optimizer"][old].items()}
         for module in self.objective.modules():
             if hasattr(module, "mark_updated"):
                 module.mark_updated()
@@ -157,19 +161,21 @@ class Learner:
     def _weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.objective.named_parameters() if weight.requires_grad}
 
-    def _mini_batches(self, batch: TensorDict) -> list[Tensor | None]:
-        """Whole groups where there are enough of them, since their rows share a prompt. ``None`` is all rows."""
+    def _mini_batches(self, batch: TensorDict) -> list[TensorDict]:
+        """Whole groups where there are enough of them, since their rows share a prompt. Every epoch has the same."""
         if self.mini_batches == 1:
-            return [None] * self.epochs
+            return [batch]
         key = "group" if len(batch["group"].unique()) >= self.mini_batches else self.objective.unit
         units, rng = batch[key].unique().cpu().numpy(), np.random.default_rng([self.seed, self.steps])
-        shares = [
-            share for _ in range(self.epochs) for share in np.array_split(rng.permutation(units), self.mini_batches)
-        ]
-        return [torch.isin(batch[key].cpu(), torch.from_numpy(share)).nonzero()[:, 0] for share in shares if len(share)]
+        shares = np.array_split(rng.permutation(units), self.mini_batches)
+        return [batch[torch.isin(batch[key].cpu(), torch.from_numpy(share))] for share in shares if len(share)]
+
+    def _before_updates(self, parts: list[TensorDict]) -> list[TensorDict]:
+        with self.objective.model.backbone.weights.kept():
+            return [self.objective.before_updates(part, self.token_budget) for part in parts]
 
     def _update(self, batch: TensorDict, values: Values) -> None:
-        new = self._in_memory(self._accumulate, self.objective.weigh(batch))
+        new = self._in_memory(self._accumulate, batch)
         finite = bool(new["loss"][0].isfinite())
         for name, weights in self._clipped_together().items():
             for weight in weights:
@@ -210,6 +216,9 @@ class Learner:
             self.optimizer.zero_grad()
             try:
                 return work(batch)
+            except PartialGradient:  # The objective differentiates by itself, so each pass must have its whole graph.
+                self.objective.model.backbone.takes_trunks = False
+                continue
             except torch.OutOfMemoryError as error:
                 budget = self.token_budget or default_token_budget(self.objective.model.backbone, batch, trunks=True)
                 if budget <= batch["length"].max():
@@ -223,27 +232,18 @@ class Learner:
             logger.warning("Out of memory. Doing the update again with a token budget of %d.", self.token_budget)
 
     def _accumulate(self, batch: TensorDict) -> Values:
-        objective = self.objective
-        learns = sum_by(objective.needs_gradient(batch).long(), batch[objective.unit]) > 0
         totals = Totals()
-        # Rows without a gradient are still scored, so that the metrics cover the whole batch.
-        for backward, mask in ((True, learns), (False, ~learns)):
-            if not mask.any():
-                continue
-            chosen = batch if mask.all() else batch[mask]
-            passes = own_passes(chosen, objective.model.backbone, self.token_budget, objective.unit, backward)
-            for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
-                with torch.set_grad_enabled(backward), contextlib.ExitStack() as stack:
-                    for backbone in dict.fromkeys(model.backbone for model in self._models()):
-                        stack.enter_context(backbone.accumulate(trunk))
-                    for rows, part, _ in alike:
-                        self._pass(part, None if rows is None else totals)
-        return totals.values(over_ranks=True)
 
-    def _pass(self, batch: TensorDict, totals: Totals | None) -> None:
-        """Without ``totals``, the pass does not count."""
-        output = self.objective(batch)
-        if torch.is_grad_enabled():
-            (total_loss(output) * (totals is not None)).backward()
-        if totals is not None:
-            totals.add(output)
+        def work(rows: Tensor | None, part: TensorDict) -> None:
+            output = self.objective(part)
+            if torch.is_grad_enabled():
+                (total_loss(output) * (rows is not None)).backward()
+            if rows is not None:
+                totals.add(output)
+
+        backbones = list(dict.fromkeys(model.backbone for model in (self.objective.model, *self._models())))
+        # Rows without a gradient are still scored, so that the metrics cover the whole batch.
+        with torch.enable_grad():
+            learns = self.objective.learning_rows(batch)
+            for_each_pass(work, batch, backbones, self.token_budget, self.objective.unit, learns)
+        return totals.values(over_ranks=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -14,8 +13,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlkit.errors import RunError, import_extra
 from rlkit.models import Policy
-from rlkit.models.lora import has_adapter, without_adapter_layers
-from rlkit.models.sharding import whole
+from rlkit.models.adapter_layers import AdaptedLinear
+from rlkit.models.export import adapter_state, merged_config
+from rlkit.models.lora import has_adapter
+from rlkit.models.weights import named_values
 
 Weights = Iterable[tuple[str, Tensor]]
 _BUCKET_BYTES = 2**30
@@ -38,10 +39,16 @@ def model_weights(policy: Policy, merged: bool) -> Weights:
 
     It has the names and shapes of a checkpoint, where experts are not fused as they are in memory.
     """
-    weights = policy.named_weights() if merged else without_adapter_layers(policy.causal_lm).named_parameters()
+    weights = policy.named_weights() if merged else _frozen_weights(policy)
     for _, layer in itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
-        tensors = {name: whole(weight.detach()).to(policy.dtype) for name, weight in layer}
-        yield from revert_weight_conversion(policy.causal_lm, tensors).items()
+        yield from revert_weight_conversion(policy.causal_lm, dict(layer)).items()
+
+
+def _frozen_weights(policy: Policy) -> Weights:
+    view = policy.weights.view()
+    for module in list(view.modules()):
+        module._modules.update({k: x.base_layer for k, x in module._modules.items() if isinstance(x, AdaptedLinear)})
+    return named_values(view)
 
 
 def buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
@@ -57,7 +64,7 @@ def buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
 
 
 def write_config(policy: Policy, folder: Path) -> None:
-    config = copy.deepcopy(policy.causal_lm.config)
+    config = merged_config(policy.weights.view())
     config.architectures = config.architectures or [type(policy.causal_lm).__name__]
     config.save_pretrained(folder)
 
@@ -70,7 +77,7 @@ def write_model(policy: Policy, merged: bool, folder: Path) -> None:
 
 def write_adapter(policy: Policy, folder: Path) -> None:
     """In peft's format. Its ``save_pretrained`` would ask the hub about the base model at every update."""
-    trained = {name: whole(weight.detach()) for name, weight in policy.model.named_parameters() if weight.requires_grad}
+    trained = adapter_state(policy.model, policy.weights)
     state = import_extra("peft", "lora").get_peft_model_state_dict(
         policy.model, trained, policy.model.active_adapter, save_embedding_layers=False
     )
