@@ -94,10 +94,12 @@ def _copy_unloaded_weights(model: Any, folder: Path) -> None:
                 found[key] = file.get_tensor(key)
     if not found or any(weight.element_size() == 1 for weight in found.values()):  # The export is not quantised.
         return
-    save_file(found, folder / "model-extra.safetensors", {"format": "pt"})
+    count = len(set(written.values())) + 1
+    extra = f"model-{count:05}-of-{count:05}.safetensors"
+    save_file(found, folder / extra, {"format": "pt"})
     if (folder / _WEIGHTS).exists():  # It would be read in the place of the index.
-        written = dict.fromkeys(written, (folder / _WEIGHTS).rename(folder / "model-main.safetensors"))
-    names = {key: path.name for key, path in written.items()} | dict.fromkeys(found, "model-extra.safetensors")
+        written = dict.fromkeys(written, (folder / _WEIGHTS).rename(folder / "model-00001-of-00002.safetensors"))
+    names = {key: path.name for key, path in written.items()} | dict.fromkeys(found, extra)
     size = sum((folder / name).stat().st_size for name in set(names.values()))
     (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": names}))
 

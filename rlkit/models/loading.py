@@ -58,6 +58,19 @@ def load_tokenizer(name: str | os.PathLike[str], chat_template: str | None = Non
     return tokenizer
 
 
+def describe(name: str, **options: Any) -> tuple[bool, torch.dtype]:
+    """Whether a saved model or adapter gives scores and not tokens, and the dtype that holds its weights exactly."""
+    hub = hub_options(options)
+    with _explained(name):
+        if find_file(name, "adapter_config.json", **hub):
+            adapter = SavedAdapter(name, **hub)
+            scores, dtypes = adapter.scores, adapter.dtypes
+        else:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=bool(options.get("trust_remote_code")), **hub)
+            scores, dtypes = "SequenceClassification" in str(config.architectures), {config.dtype}
+    return scores, torch.bfloat16 if dtypes == {torch.bfloat16} else torch.float32
+
+
 def load_model(
     kind: Any,
     name: str | os.PathLike[str],
@@ -145,7 +158,7 @@ def _keeps_its_class(config: Any, adapter: SavedAdapter | None) -> bool:
 def _check_adapter(adapter: SavedAdapter, kind: Any, lora: LoRA | None) -> None:
     if lora:
         raise InputError(f"{adapter.name} is an adapter, and goes on training as it is. Leave the LoRA settings out.")
-    if (scores := adapter.config.task_type == "SEQ_CLS") == (kind is AutoModelForCausalLM):
+    if (scores := adapter.scores) == (kind is AutoModelForCausalLM):
         has, wanted = ("a reward model", "a language model")[:: 1 if scores else -1]
         raise InputError(
             f"{adapter.name} is an adapter of {has}, and {wanted} is needed here."

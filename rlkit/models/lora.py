@@ -12,6 +12,9 @@ import torch
 from rlkit.errors import InputError, import_extra
 from rlkit.models.multimodal import unused_modules
 
+_SAVED_TWICE = r"\.(modules_to_save|original_module)\."
+"""peft saves a resized table that is trained whole under these names too, and does not read them."""
+
 
 @dataclass(frozen=True)
 class LoRA:
@@ -60,7 +63,10 @@ class SavedAdapter:
         _check_method(self.config)
         if not self.config.base_model_name_or_path:
             raise InputError(f'The adapter {name} names no model. Set "base_model_name_or_path" in its config.')
-        self.shapes = {key: weight.shape for key, weight in self._peft.load_peft_weights(name, "cpu", **hub).items()}
+        weights = self._peft.load_peft_weights(name, "cpu", **hub)
+        self.shapes = {key: weight.shape for key, weight in weights.items()}
+        self.dtypes = {weight.dtype for key, weight in weights.items() if "lora_" in key}
+        self.scores = self.config.task_type == "SEQ_CLS"
 
     @property
     def is_multimodal(self) -> bool:
@@ -80,7 +86,8 @@ class SavedAdapter:
             adapted = self._peft.PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub)
             # That only warns of weights that it has left out. This call returns them.
             report = adapted.load_adapter(self.name, "default", True, key_mapping=renames, **self._hub)
-            fault = next(iter([*report.unexpected_keys, *report.missing_keys]), None)
+            unused = [key for key in report.unexpected_keys if not re.search(_SAVED_TWICE, key)]
+            fault = next(iter([*unused, *report.missing_keys]), None)
             fault = fault and f"only one of them has {fault}"
         except (RuntimeError, KeyError, ValueError) as error:
             fault = str(error)

@@ -44,20 +44,23 @@ class WeightedReward(Transform):
 
 
 class OverlongPenalty(Transform):
-    """DAPO's soft punishment: from 0 at ``max_length - soft_length`` sampled tokens, up to 1 at ``max_length``."""
+    """DAPO's soft punishment: from 0 at ``max_length - soft_length`` sampled tokens, to ``penalty`` at ``max_length``.
+
+    The paper's penalty is 1 on rewards of -1 and 1. On rewards of 0 and 1, the same strength is 0.5.
+    """
 
     in_keys = REWARD_KEYS
     out_keys = _WRITTEN
 
-    def __init__(self, max_length: int, soft_length: int) -> None:
+    def __init__(self, max_length: int, soft_length: int, penalty: float = 1.0) -> None:
         super().__init__()
         if not 0 < soft_length <= max_length:
             raise InputError(f"The overlong penalty's soft length must be from 1 to {max_length}, not {soft_length}.")
-        self.max_length, self.soft_length = max_length, soft_length
+        self.max_length, self.soft_length, self.penalty = max_length, soft_length, penalty
 
     def transform(self, batch: TensorDict) -> TensorDict:
         excess = episode_tokens(batch) - (self.max_length - self.soft_length)
-        return set_reward(batch, batch["reward"] - (excess / self.soft_length).clamp(0, 1))
+        return set_reward(batch, batch["reward"] - self.penalty * (excess / self.soft_length).clamp(0, 1))
 
 
 class TruncationPenalty(Transform):

@@ -5,5 +5,5 @@ teacher_model: HuggingFaceTB/SmolLM2-360M-Instruct
 max_steps: 20
 prompts_per_step: 8
 num_generations: 4
-learning_rate: 2.0e-5
+default_model_learning_rate: 2.0e-5
 seed: 0

@@ -20,13 +20,16 @@ class Config(OnlineConfig):
     """A hub id or a folder. It must have the student's tokenizer."""
 
     needs_reward = False
+    usual_learning_rate = 5e-6
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.only_with(False, "a recipe that learns from rewards", "refills")
 
     def build_teacher(self, student: rlkit.Policy) -> rlkit.Policy:
-        teacher = rlkit.models.load_frozen(self.teacher_model, student.device, student.dtype)
+        teacher = rlkit.models.load_frozen(
+            self.teacher_model, student.device, student.dtype, trust_remote_code=self.trust_remote_code
+        )
         self.same_tokens(student, teacher, "--teacher_model")
         return teacher
 

@@ -17,6 +17,7 @@ class Config(ChatConfig):
     """DPO, SLiC or IPO."""
 
     pairs = True
+    usual_learning_rate = 5e-7
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,5 +4,5 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_steps: 30
 prompts_per_step: 16
 num_generations: 8
-learning_rate: 3.0e-5
+default_model_learning_rate: 3.0e-5
 seed: 0

@@ -2,4 +2,4 @@
 trust_region: cispo
 aggregation: token_mean
 mini_batches: 2
-learning_rate: 1.0e-5
+default_model_learning_rate: 1.0e-5

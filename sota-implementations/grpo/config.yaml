@@ -5,5 +5,5 @@ max_steps: 30
 prompts_per_step: 8
 num_generations: 8
 temperature: 1.0
-learning_rate: 2.0e-5
+default_model_learning_rate: 2.0e-5
 seed: 0

@@ -2,6 +2,6 @@
 env: gsm8k
 max_completion_length: 256
 max_steps: 100
-learning_rate: 5.0e-6
+default_model_learning_rate: 5.0e-6
 eval_prompts: 200
 eval_temperature: 0

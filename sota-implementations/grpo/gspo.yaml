@@ -4,4 +4,4 @@ epsilon: 3.0e-4
 epsilon_high: 4.0e-4
 aggregation: sequence_mean
 mini_batches: 4
-learning_rate: 1.0e-5
+default_model_learning_rate: 1.0e-5

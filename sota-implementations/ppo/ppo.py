@@ -49,9 +49,10 @@ def main(config: Config) -> None:
         critic, reference = config.build_critic(policy), config.build_reference(policy)
         collector = config.build_collector(tasks, policy)
         evaluator = config.build_evaluator(held_out, collector)
-        several_updates = config.num_iterations * config.mini_batches > 1
+        # In float32, the critic's pass can also give the old log-probs. In bfloat16 only the update's own passes can.
+        shares_pass = config.num_iterations * config.mini_batches > 1 and policy.dtype.itemsize == 4
         transforms = [
-            rlkit.CriticValue(critic, policy if several_updates else None, config.token_budget),
+            rlkit.CriticValue(critic, policy if shares_pass else None, config.token_budget),
             *config.build_transforms(reference),
             rlkit.GAE(config.gamma, config.lam, config.whiten_advantages),
         ]

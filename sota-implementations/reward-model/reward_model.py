@@ -16,6 +16,7 @@ class Config(ConversationConfig):
     """Always so with --lora_r: RewardModel opens whole models."""
 
     pairs = True
+    usual_learning_rate = 1e-5
 
     def __post_init__(self) -> None:
         self.merge_lora |= bool(self.lora_r)

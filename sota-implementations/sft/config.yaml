@@ -3,5 +3,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_steps: 30
 prompts_per_step: 16
-learning_rate: 5.0e-5
+default_model_learning_rate: 5.0e-5
 seed: 0

@@ -14,6 +14,8 @@ class Config(ChatConfig):
     demonstrations: Literal["arithmetic", "calculator"] = "arithmetic"
     """Without --data: the built-in task whose solved episodes are generated."""
 
+    usual_learning_rate = 1e-5
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.only_with(not self.data, "generated data, not with --data", "demonstrations")

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import rlkit
-from rlkit.cli.config.model import ModelConfig
+from rlkit.cli.config.model import DEFAULT_MODEL, ModelConfig
 from rlkit.cli.config.run import RunConfig
 
 
 @dataclass(kw_only=True)
 class LearnerConfig(ModelConfig, RunConfig):
-    learning_rate: float = 1e-6
-    """For AdamW."""
+    learning_rate: float | None = None
+    """For AdamW. By default the usual one for the recipe, such as 1e-6 for GRPO; ten times that with --lora_r."""
+    default_model_learning_rate: float | None = None
+    """The default rate for SmolLM2-135M-Instruct alone, which needs a far higher one than larger models."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up: constant, or down to 0 at max_steps."""
     warmup_steps: float = 0.0
@@ -33,11 +35,17 @@ class LearnerConfig(ModelConfig, RunConfig):
     lora_alpha: float = 32.0
     """The adapter's output is scaled by lora_alpha / lora_r."""
     lora_target_modules: list[str] = field(default_factory=list)
-    """The layers to adapt; all linear ones by default."""
+    """The layers to adapt; by default the text model's linear ones, and any experts."""
+
+    usual_learning_rate = 1e-6
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "learning_rate", "warmup_steps", "weight_decay")
+        self.at_least(0, "learning_rate", "default_model_learning_rate", "warmup_steps", "weight_decay")
+        if self.learning_rate is None:
+            rate = self.default_model_learning_rate if self.model == DEFAULT_MODEL else None
+            rate = self.usual_learning_rate if rate is None else rate
+            self.learning_rate = float(f"{10 * rate:.12g}") if self.lora_r else rate
         self.at_least(1e-12, "max_grad_norm", "lora_alpha")
         self.at_least(1, "num_iterations", "mini_batches", "token_budget", "lora_r")
         self.only_with(self.lora_r, "--lora_r", "lora_alpha", "lora_target_modules")
@@ -56,6 +64,7 @@ class LearnerConfig(ModelConfig, RunConfig):
         return self._load(rlkit.ScalarModel, name, **self.model_options())
 
     def build_learner(self, objective: rlkit.objectives.Objective) -> rlkit.Learner:
+        assert self.learning_rate is not None
         return rlkit.Learner(
             objective,
             self.learning_rate,

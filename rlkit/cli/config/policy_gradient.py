@@ -30,15 +30,19 @@ class PolicyGradientConfig(OnlineConfig):
     """The weight of the KL to the model as it was at the start. At 0 there is no reference."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Where the KL is paid."""
-    overlong_length: int | None = None
-    """DAPO's penalty, rising from 0 to 1 over the last so many tokens of max_completion_length."""
+    overlong_length: float | None = None
+    """DAPO's penalty rises over the last so many tokens of max_completion_length; below 1, over that share of it."""
+    overlong_penalty: float = 1.0
+    """What that penalty rises to."""
     truncation_penalty: float = 0.0
     """Taken from the reward of each episode that was cut off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "epsilon", "epsilon_high", "beta", "truncation_penalty")
-        self.at_least(1, "cispo_cap", "overlong_length")
+        self.at_least(0, "epsilon", "epsilon_high", "beta", "truncation_penalty", "overlong_penalty")
+        self.at_least(1, "cispo_cap")
+        self.at_least(1e-6, "overlong_length")
+        self.only_with(self.overlong_length, "--overlong_length", "overlong_penalty")
         self.at_least(1 + self.epsilon_high + 1e-9, "delta")
         self.at_least(1e-6, "sapo_temperature_pos", "sapo_temperature_neg")
         self.only_with(self.trust_region == "clip", "--trust_region clip", "epsilon", "epsilon_high", "delta")
@@ -70,7 +74,9 @@ class PolicyGradientConfig(OnlineConfig):
     def build_transforms(self, reference: rlkit.Reference | rlkit.Policy | None) -> list[rlkit.transforms.Transform]:
         transforms = super().build_transforms(reference)
         if self.overlong_length and self.max_completion_length:
-            transforms.append(rlkit.transforms.OverlongPenalty(self.max_completion_length, self.overlong_length))
+            limit, soft = self.max_completion_length, self.overlong_length
+            tokens = max(1, round(soft * limit if soft < 1 else soft))
+            transforms.append(rlkit.transforms.OverlongPenalty(limit, tokens, self.overlong_penalty))
         if self.truncation_penalty:
             transforms.append(rlkit.transforms.TruncationPenalty(self.truncation_penalty))
         if self.kl_in == "reward":
