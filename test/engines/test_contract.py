@@ -52,7 +52,7 @@ def started(request, folder):
             engine = VLLMServerEngine(policy, request.getfixturevalue("vllm_url"))
         else:
             engine = {"local": LocalEngine, "vllm": VLLMEngine}[kind](policy, 10**8)
-        assert kind == "local" or engine.sends_adapter == lora
+        assert not kind.endswith("server") or engine.sends_adapter == lora
         yield stack.enter_context(engine), {name: weight.clone() for name, weight in policy.state_dict().items()}
 
 

@@ -301,3 +301,28 @@ def test_any_rows_under_any_budget_give_the_plain_gradient(windowed, shapes, tok
     learner.optimizer.register_step_pre_hook(lambda *_: seen.append(gradient(model)))
     learner.step(batch)
     assert relative_error(seen[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("token_budget", [40, 10_000])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_objective_may_take_its_own_gradient_to_log_it(token_budget, dtype):
+    """It gets the whole gradient, and the update stays as it was."""
+    seen = []
+
+    class Logging(GRPOLoss):
+        def losses(self, batch):
+            losses, metrics = super().losses(batch)
+            grads = torch.autograd.grad(losses["loss_objective"], [*self.parameters()], retain_graph=True)
+            seen.append(torch.cat([grad.flatten() for grad in grads]))
+            return losses, metrics
+
+    rows = [{"id": [*SYSTEM, *range(i, i + 9)], "sampled": [False] * len(SYSTEM) + [True] * 9} for i in range(6)]
+    batch, updates = GroupAdvantage()(from_rows([{"tokens": x, "reward": i} for i, x in enumerate(rows)])), []
+    for kind in (GRPOLoss, Logging):
+        policy = Policy(tiny_model(initializer_range=0.05), dtype=dtype)
+        learner = Learner(kind(policy), token_budget=token_budget, max_grad_norm=None)
+        learner.optimizer.register_step_pre_hook(lambda *_, policy=policy: updates.append(gradient(policy)))
+        learner.step(batch)
+    assert policy.backbone.takes_trunks == (token_budget > 40)
+    for got in (updates[1], sum(seen)):
+        assert relative_error(got, updates[0]) < (1e-4 if dtype == "float32" else 0.03)

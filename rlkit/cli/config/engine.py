@@ -22,6 +22,8 @@ class EngineConfig(BaseConfig):
     """Where updates are written for the servers, which must see it too; by default the temporary folder."""
     engine_timeout: float = 300.0
     """Seconds that a server with work to do may stay silent."""
+    engine_send_adapter: bool | None = None
+    """Send servers a LoRA adapter alone, and not merged. By default only in float32: bfloat16 loses a small one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,7 +31,7 @@ class EngineConfig(BaseConfig):
         remote = self.engine.endswith("-server")
         self.only_with(not remote, "--engine local or vllm", "engine_memory_gb")
         self.only_with(self.engine == "vllm", "--engine vllm", "vllm_kwargs")
-        of_servers = ("engine_urls", "engine_weights_dir", "engine_timeout")
+        of_servers = ("engine_urls", "engine_weights_dir", "engine_timeout", "engine_send_adapter")
         self.only_with(remote, "--engine vllm-server or sglang-server", *of_servers)
         if remote and not self.engine_urls:
             raise InputError(f"--engine {self.engine} needs --engine_urls, such as http://127.0.0.1:8000.")
@@ -48,4 +50,10 @@ class EngineConfig(BaseConfig):
             raise InputError(f"Each of {count} ranks or workers needs as many servers of its own in --engine_urls.")
         kind = rlkit.VLLMServerEngine if self.engine == "vllm-server" else rlkit.SGLangServerEngine
         urls = self.engine_urls[index::count]
-        return kind(policy, urls, weights_dir=self.engine_weights_dir, timeout=self.engine_timeout)
+        return kind(
+            policy,
+            urls,
+            weights_dir=self.engine_weights_dir,
+            timeout=self.engine_timeout,
+            send_adapter=self.engine_send_adapter,
+        )

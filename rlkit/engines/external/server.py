@@ -24,6 +24,7 @@ from rlkit.engines.external.engine import ExternalEngine, Leg, Tokens
 from rlkit.engines.external.routing import Router
 from rlkit.errors import InputError, RunError
 from rlkit.models import Policy
+from rlkit.models.export import is_untied
 
 T = TypeVar("T")
 Call = tuple[str, dict[str, Any]]
@@ -50,6 +51,8 @@ class ServerEngine(ExternalEngine):
             system's temporary folder, which serves on one machine.
         timeout: The seconds that a server with work to do may stay silent.
         retries: How often a failed call is repeated. The waits double from half a second, up to 8 s.
+        send_adapter: Whether to send a LoRA adapter alone, to servers that take it. That is quicker than sending the
+            merged model, but in bfloat16 a server rounds a small adapter's output away. By default, only in float32.
 
     Attributes:
         sends_adapter: Whether an update is the LoRA adapter alone.
@@ -71,6 +74,7 @@ class ServerEngine(ExternalEngine):
         weights_dir: str | os.PathLike[str] | None = None,
         timeout: float = 300.0,
         retries: int = 5,
+        send_adapter: bool | None = None,
     ) -> None:
         urls = [urls] if isinstance(urls, str) else urls
         self.servers = [Connection(self.kind, url, timeout, retries) for url in urls]
@@ -78,6 +82,11 @@ class ServerEngine(ExternalEngine):
             raise InputError(f"Give the URL of each {self.kind} server once, not {list(urls)}.")
         if not (timeout > 0 and retries >= 0):
             raise InputError(f"timeout must be above 0 and retries 0 or more, not {timeout} and {retries}.")
+        if is_untied(policy.weights.view()):
+            raise InputError(
+                "The adapter makes the model's tied embeddings and head differ, which a server cannot follow. "
+                "Use --engine local or vllm, or leave both out of --lora_target_modules."
+            )
         try:
             self._temporary = tempfile.TemporaryDirectory(prefix="rlkit-weights-", dir=weights_dir)
         except OSError as error:
@@ -85,12 +94,19 @@ class ServerEngine(ExternalEngine):
         self._folder = Path(self._temporary.name).absolute()
         try:
             abilities = self._on_each(self._inspect)
+            takes_adapter = (weights.adapter_rank(policy) or math.inf) <= min(a.lora_rank for a in abilities)
+            if send_adapter and not takes_adapter:
+                raise InputError(
+                    "The adapter cannot be sent alone. That needs LoRA of one rank on linear layers below the head, "
+                    "and servers started with --enable-lora and a --max-lora-rank that is as high."
+                )
         except BaseException:
             self._release()
             raise
-        super().__init__(policy, [server.name for server in self.servers], all(a.float32 for a in abilities))
+        float32 = all(a.float32 for a in abilities)
+        super().__init__(policy, [server.name for server in self.servers], float32)
         self.context_length = min(filter(None, [self.context_length, *(a.context_length for a in abilities)]))
-        self.sends_adapter = (weights.adapter_rank(policy) or math.inf) <= min(a.lora_rank for a in abilities)
+        self.sends_adapter = (takes_adapter and float32) if send_adapter is None else send_adapter
         self._adapter: str | None = None
         self._stamps: dict[Connection, str] = {}
         self._router = Router()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,8 +19,6 @@ from rlkit.models import Policy
 from rlkit.models.machine import total_memory
 from rlkit.random_state import keeping_random_state
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-"""What ``max_lora_rank`` may be."""
 _CPU_BUDGET = 2 * 2**30
 
 
@@ -31,14 +28,13 @@ class VLLMEngine(ExternalEngine):
     A process can hold one at a time.
 
     Args:
-        policy: Its weights are handed over in memory.
+        policy: Its weights are handed over in memory, with any adapter merged.
         memory_budget: Bytes for keys and values: by default a quarter of a GPU's memory, or 2 GiB on a CPU.
         options: For ``vllm.LLM``, such as ``max_model_len``.
 
     Attributes:
         llm: The ``vllm.LLM``.
         sleeps: Whether ``rest`` puts it to sleep.
-        sends_adapter: Whether an update is the LoRA adapter alone.
     """
 
     def __init__(self, policy: Policy, memory_budget: int | None = None, **options: Any) -> None:
@@ -55,14 +51,9 @@ class VLLMEngine(ExternalEngine):
         if os.path.exists("/sys/class/net/lo"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Its group of one would listen on the network.
         self._vllm = import_extra("vllm", "vllm")
-        rank = weights.adapter_rank(policy)
-        room = next((room for room in _LORA_RANKS if rank and rank <= room), None)
-        # vLLM's LoRA kernels for GPUs take 16-bit floats only.
-        self.sends_adapter = room is not None and not (on_gpu and policy.dtype == torch.float32)
         budget = memory_budget or (total_memory(policy.device) // 4 if on_gpu else _CPU_BUDGET)
         self._temporary = tempfile.TemporaryDirectory(prefix="rlkit-vllm-")
-        self._folder = Path(self._temporary.name)
-        weights.write_config(policy, self._folder)
+        weights.write_config(policy, Path(self._temporary.name))
         settings = {
             "load_format": "dummy",  # The first sync brings the weights.
             "skip_tokenizer_init": True,
@@ -77,14 +68,11 @@ class VLLMEngine(ExternalEngine):
         }
         if not on_gpu:  # There, seeds crash chunked prefill.
             settings |= {"enforce_eager": True, "enable_chunked_prefill": False}
-        if self.sends_adapter:
-            settings |= {"enable_lora": True, "max_lora_rank": room}
         self.llm = self._launch(settings | options)
         self._core = self.llm.llm_engine
         limit = self._core.model_config.max_model_len
         self.context_length = min(self.context_length or limit, limit)
         self.sleeps, self._asleep = self._core.model_config.enable_sleep_mode, False
-        self._adapter: Any = None
         self._legs: dict[str, Leg] = {}
         self._numbers = itertools.count(1)
         if self._core.model_config.using_transformers_backend():
@@ -96,7 +84,7 @@ class VLLMEngine(ExternalEngine):
 
     def rest(self) -> None:
         if self.sleeps and self.follows and not self._asleep and not self._running:
-            self.llm.sleep(level=1 if self.sends_adapter else 2)  # 1 parks the weights in the host's memory.
+            self.llm.sleep(level=2)  # It drops the weights too: the next sync brings them.
             self._asleep, self.version = True, None
 
     def close(self) -> None:
@@ -112,7 +100,7 @@ class VLLMEngine(ExternalEngine):
         try:
             with keeping_random_state():
                 torch.cuda.empty_cache()
-                return self._vllm.LLM(str(self._folder), **settings)
+                return self._vllm.LLM(self._temporary.name, **settings)
         except (ValueError, TypeError) as error:
             self._temporary.cleanup()
             raise InputError(f"vLLM cannot start with this model and these options: {error}") from error
@@ -124,25 +112,15 @@ class VLLMEngine(ExternalEngine):
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["weights"])
-        if self._adapter is None:
-            tensors = weights.model_weights(self.policy, merged=not self.sends_adapter)
-            try:
-                self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
-            except (RuntimeError, ValueError) as error:
-                raise RunError(f"vLLM cannot reload this model's weights: {error}. Try --engine local.") from error
-            self.llm.collective_rpc("rlkit_repack_head")
+        try:
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights.model_weights(self.policy)})
+        except (RuntimeError, ValueError) as error:
+            raise RunError(f"vLLM cannot reload this model's weights: {error}. Try --engine local.") from error
+        self.llm.collective_rpc("rlkit_repack_head")
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
             self._asleep = False
-        if self.sends_adapter:
-            folder = self._folder / self.stamp
-            weights.write_adapter(self.policy, folder)
-            if self._adapter is not None:
-                self._core.remove_lora(self._adapter.lora_int_id)
-                shutil.rmtree(self._adapter.lora_path)
-            request = import_extra("vllm.lora.request", "vllm").LoRARequest
-            self._adapter = request(self.stamp, next(self._numbers), str(folder))
 
     def _start(self, leg: Leg) -> None:
         prompt, settings = self._remainder(leg.stream, leg.before)
@@ -153,7 +131,7 @@ class VLLMEngine(ExternalEngine):
         name = str(next(self._numbers))
         inputs = self._vllm.inputs.tokens_input(prompt, cache_salt=self.stamp)
         params = self._vllm.SamplingParams(**settings)
-        leg.handle = name, self._core.add_request(name, inputs, params, lora_request=self._adapter)
+        leg.handle = name, self._core.add_request(name, inputs, params)
         self._legs[name] = leg
 
     def _cancel(self, leg: Leg) -> None:

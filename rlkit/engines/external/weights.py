@@ -34,7 +34,7 @@ def adapter_rank(policy: Policy) -> int | None:
     return config.r if plain and linear and not (config.rank_pattern or config.alpha_pattern) else None
 
 
-def model_weights(policy: Policy, merged: bool) -> Weights:
+def model_weights(policy: Policy, merged: bool = True) -> Weights:
     """The whole model in the policy's dtype: with any adapter added in, or the frozen model under it.
 
     It has the names and shapes of a checkpoint, where experts are not fused as they are in memory.
