@@ -18,6 +18,7 @@ EXTRAS = {
     "lora": ["peft>=0.19"],
     "mcp": ["mcp>=2.1,<3"],
     "mlflow": ["mlflow>=3.10"],
+    "qlora": ["bitsandbytes>=0.49", "peft>=0.19"],
     "ray": ["ray>=2.61,<2.62"],  # collectors/ray_cluster.py relies on two of its private names
     "reasoning-gym": ["reasoning-gym>=0.1.25"],
     "report": ["plotly>=6"],
@@ -28,7 +29,7 @@ EXTRAS = {
     "vllm": ["vllm>=0.32,<0.37", "aiohttp>=3.10"],
     "wandb": ["wandb>=0.25"],
 }
-TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "ray", "reasoning-gym", "report", "server", "textarena")
+TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "qlora", "ray", "reasoning-gym", "report", "server", "textarena")
 EXTRAS["benchmarks"] = ["trl>=1.21,<1.22", "matplotlib", *EXTRAS["lora"], *EXTRAS["data"]]
 EXTRAS["test"] = [
     "pytest",
@@ -57,6 +58,7 @@ setup(
         "cloudpickle>=3",
         "docstring-parser>=0.17",
         "filelock>=3.15.1",
+        "huggingface-hub",  # transformers bounds it
         "jinja2>=3.1.2",
         "jsonargparse>=5",
         "lazy-loader>=0.4",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import plain_scores, ragged_batch, relative_error, tiny_model, tiny_tokenizer
+from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_model, tiny_tokenizer
 from torch.distributed.tensor import DTensor
 
 from rlkit import GroupAdvantage, GRPOLoss, Learner, LoRA, Policy, RunError, ranks
@@ -100,6 +100,31 @@ def scoring_and_sampling():
         assert drawn.log_probs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
+def rounding():
+    """Every rank rounds its shards as one process rounds the whole, and the master weights stay exact."""
+    batch = GroupAdvantage()(ragged_batch(groups=3))
+    for options in ({}, {"recompute": True}, {"kind": "qwen3_moe", "lora": True}, {"kind": "lfm2"}):
+        learner, plain, reference = sharded_pair(dtype="bfloat16", token_budget=1, **options)
+        policy, alone = learner.objective.model, Policy(plain, dtype="bfloat16")
+        for scorer in (policy, reference):
+            assert torch.equal(scorer.log_probs(batch, 1), alone.log_probs(batch, 1)), options
+        masters = {name: sharding.whole(weight) for name, weight in policy.model.state_dict().items()}
+        torch.testing.assert_close(masters, plain.state_dict(), atol=0, rtol=0)
+        torch.testing.assert_close(dict(policy.named_weights()), dict(alone.named_weights()), atol=0, rtol=0)
+        assert learner.step(batch)["grad_norm"] > 0
+
+
+def quantised(folder):
+    """FSDP cannot split 4-bit matrices, so they stay whole."""
+    batch, options = GroupAdvantage()(ragged_batch()), {"lora": LoRA(2), "load_in_4bit": True, "dtype": "float32"}
+    policy, alone = (Policy.from_pretrained(folder, shard=shard, **options) for shard in (True, False))
+    loss = GRPOLoss(alone)(batch)["loss_objective"]
+    assert (
+        relative_error(stepped_gradient(Learner(GRPOLoss(policy), max_grad_norm=None), batch)[0], gradient(alone, loss))
+        < 1e-4
+    )
+
+
 def checkpoint_round_trip(folder):
     batch = GroupAdvantage()(ragged_batch())
     (first, *_), (second, *_) = sharded_pair(), sharded_pair()
@@ -125,4 +150,5 @@ if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False
     gradients()
     scoring_and_sampling()
+    rounding()
     checkpoint_round_trip(Path(sys.argv[1]))

@@ -46,8 +46,7 @@ def adapter_state(model: Any, weights: Weights) -> dict[str, Tensor]:
 
 def write_model(weights: Weights, folder: Path, **settings: Any) -> None:
     """The whole model, with any adapter added in and nothing quantised. ``settings`` go into its config."""
-    model = weights.view(merge=True, **settings)
-    model.config, users = merged_config(model), places(model)
+    users = places(model := stock_view(weights, **settings))
     stores: dict[nn.Module, dict[str, Any]] = {module: dict.fromkeys(module._parameters) for module in model.modules()}
     for name, value in named_values(model):
         weight = nn.Parameter(value.cpu(), requires_grad=False)
@@ -55,18 +54,22 @@ def write_model(weights: Weights, folder: Path, **settings: Any) -> None:
             stores[module][key] = weight
     for module, store in stores.items():
         module._parameters = store
-    vars(model).pop("hf_quantizer", None)
     model.save_pretrained(folder)
     _copy_unloaded_weights(weights.model, folder)
 
 
-def merged_config(view: Any) -> Any:
-    """The config that describes a view with its adapter merged."""
-    config = copy.deepcopy(view.config)
-    vars(config).pop("quantization_config", None)
+def stock_view(weights: Weights, **settings: Any) -> Any:
+    """A view with the adapter merged, whose config and conversions describe it as it now is."""
+    view = weights.view(merge=True, **settings)
+    view.config = config = copy.deepcopy(view.config)
     if is_untied(view):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return config
+    vars(config).pop("quantization_config", None)
+    vars(view).pop("hf_quantizer", None)
+    steps = [x for step in getattr(view, "_weight_conversions", None) or () for x in getattr(step, "operations", ())]
+    if any(".integrations." in type(step).__module__ for step in steps):  # A quantiser's, which saving would undo.
+        view._weight_conversions = None
+    return view
 
 
 def is_untied(view: Any) -> bool:

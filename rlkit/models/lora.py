@@ -12,9 +12,6 @@ import torch
 from rlkit.errors import InputError, import_extra
 from rlkit.models.multimodal import unused_modules
 
-_SAVED_TWICE = r"\.(modules_to_save|original_module)\."
-"""peft saves a resized table that is trained whole under these names too, and does not read them."""
-
 
 @dataclass(frozen=True)
 class LoRA:
@@ -86,7 +83,7 @@ class SavedAdapter:
             adapted = self._peft.PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub)
             # That only warns of weights that it has left out. This call returns them.
             report = adapted.load_adapter(self.name, "default", True, key_mapping=renames, **self._hub)
-            unused = [key for key in report.unexpected_keys if not re.search(_SAVED_TWICE, key)]
+            unused = [key for key in report.unexpected_keys if ".lora_" in key]  # Resized tables are saved twice.
             fault = next(iter([*unused, *report.missing_keys]), None)
             fault = fault and f"only one of them has {fault}"
         except (RuntimeError, KeyError, ValueError) as error:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
+from rlkit.chat import end_tokens
 from rlkit.data import require
 from rlkit.errors import InputError
 from rlkit.models import lora as adapters
@@ -36,7 +37,8 @@ class Scores:
 class Policy(Pretrained):
     """Scores batches with a ``transformers`` causal LM, and tells engines when its weights have changed.
 
-    Trainable weights are converted to fp32, so that any optimiser is safe. The model is otherwise left as it is.
+    Trainable weights are converted to fp32, so that any optimiser is safe. The generation config gains the
+    chat template's end tokens. The model is otherwise left as it is.
 
     Args:
         model: The model, with or without a peft LoRA adapter.
@@ -57,6 +59,11 @@ class Policy(Pretrained):
             self.backbone = Backbone(self.causal_lm, self.weights, plain="it computes its logits in its own way")
         else:
             self.backbone = Backbone(self.causal_lm.base_model, self.weights)
+        if tokenizer is not None and (config := getattr(self.causal_lm, "generation_config", None)) is not None:
+            # A base model's config lacks the token with which its chat template ends a turn.
+            own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+            if missing := [token for token in end_tokens(tokenizer) if token not in own]:
+                config.eos_token_id = [*own, *missing]
         self.version = 0
         self.register_load_state_dict_post_hook(_loaded)
         _policies.add(self)
@@ -94,7 +101,7 @@ class Policy(Pretrained):
             if self.head is None or not len(token):
                 values = _score_logits(hidden, sampling, state, token)
             else:
-                weights = self.weights.view(self.head.linear, merge=True)._parameters
+                weights = self.weights.view(self.head.linear)._parameters
                 values = self.head.score(weights, hidden, sampling, state, token, self.backbone.accumulating)
         zeros = torch.zeros(sampled.shape, device=self.device)
         log_prob, entropy = (zeros.index_put((rows, positions), value) for value in values)

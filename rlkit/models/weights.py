@@ -35,10 +35,10 @@ class Weights:
     def view(self, part: nn.Module | None = None, *, merge: bool = False, **settings: Any) -> Any:
         """A twin of the model or of a ``part`` of it, whose ``_parameters`` are ``Parameters``.
 
-        LoRA on a linear layer stays a product of its own unless ``merge``. All else that an adapter does is added into
-        the stock modules' weights. ``settings`` are as for ``twin``.
+        LoRA on a linear layer below the head stays a product of its own unless ``merge``. All else that an adapter does
+        is added into the stock modules' weights. ``settings`` are as for ``twin``.
         """
-        names = self._names_by_store()
+        names, head = self._names_by_store(), getattr(self.model.get_output_embeddings(), "_parameters", None)
 
         def adapt(module: Any) -> None:
             store = module._parameters = Parameters(module, self, names.get(id(module._parameters), {}))
@@ -48,7 +48,9 @@ class Weights:
             module._modules.update({name: unwrap(child) for name, child in module._modules.items()})
 
         def unwrap(module: Any) -> Any:
-            unwrapped = adapter_layers.unwrapped(module, merge)
+            unwrapped = module is not None and adapter_layers.unwrapped(
+                module, merge or module._parameters.live is head
+            )
             return _changed(*unwrapped) if unwrapped else module
 
         return unwrap(twin(self.model if part is None else part, adapt, **settings))
@@ -121,13 +123,14 @@ class Parameters(dict[str, Any]):
     Values are made as they are read, so that each weight's bfloat16 gradient is added and freed as it comes.
 
     Attributes:
+        live: The model's own store.
         changes: What an adapter does to each weight.
         widens: Whether vectors are given in float32.
     """
 
     def __init__(self, module: nn.Module, weights: Weights, names: dict[str, str]) -> None:
         super().__init__(module._parameters)
-        self._live, self._weights, self._names = module._parameters, weights, names
+        self.live, self._weights, self._names = module._parameters, weights, names
         self.is_quantised, self._state = is_quantised(self.get("weight")), vars(module).get("state")
         self.changes: dict[str, list[Change]] = {}
         self.held: dict[str, Tensor] = {}
@@ -136,7 +139,7 @@ class Parameters(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key in self.held:
             return self.held[key]
-        if (weight := self._live[key]) is None or isinstance(weight, DTensor):
+        if (weight := self.live[key]) is None or isinstance(weight, DTensor):
             return weight
         master, value = self.pair(key)
         if self.widens and value.ndim < 2 and value.is_floating_point():
@@ -145,7 +148,7 @@ class Parameters(dict[str, Any]):
 
     def pair(self, key: str) -> tuple[Tensor, Tensor]:
         """The weight that takes the gradient, and its value. Ranks call this together for a sharded weight."""
-        master: Any = self._live[key]
+        master: Any = self.live[key]
         if isinstance(master, DTensor):
             master = master.detach().full_tensor().requires_grad_(master.requires_grad)
         if is_quantised(master):
@@ -164,7 +167,7 @@ class Parameters(dict[str, Any]):
         return (id(self), key) if key in self.changes else self._names[key]
 
     def is_frozen(self, key: str) -> bool:
-        return not (key in self.changes or self._live[key].requires_grad)
+        return not (key in self.changes or self.live[key].requires_grad)
 
     @contextlib.contextmanager
     def holding(self, **values: Tensor) -> Iterator[None]:

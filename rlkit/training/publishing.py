@@ -42,13 +42,17 @@ def export_model(source: str, output: Path, *, merge: bool, dtype: str, **option
 def create_repository(name: str, private: bool) -> None:
     """First of all, so that a wrong name or token costs no time. An existing repository stays as it is."""
     with _explained(InputError, f"Cannot create {name} on the hub. Check the name, and run: hf auth login"):
-        huggingface_hub.create_repo(name, private=private, exist_ok=True)
+        huggingface_hub.HfApi().create_repo(name, private=private, exist_ok=True)
 
 
 def upload(folder: Path, name: str) -> str:
     """Returns the commit's URL."""
     with _explained(RunError, f"The upload failed. To try again, run: hf upload {name} {folder}"):
-        return huggingface_hub.upload_folder(repo_id=name, folder_path=folder, commit_message="Upload model").commit_url
+        return (
+            huggingface_hub.HfApi()
+            .upload_folder(repo_id=name, folder_path=folder, commit_message="Upload model")
+            .commit_url
+        )
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from rlkit.cli.main import main
 from rlkit.cli.parsing import parse_config
 from rlkit.cli.plugins import import_file, resolve
 from rlkit.cli.recipes import find_commands
+from rlkit.data import from_rows
 from rlkit.errors import InputError
 
 SCRIPTS = {name: import_file(path) for name, path in find_commands().items()}
@@ -214,3 +215,29 @@ def test_a_flag_of_trl_points_to_its_replacement(name, instead):
             parse(*argv)
     with pytest.raises(InputError, match=f"line 1.*{name}.*{instead}"):
         parse_file(f"{name}: 1")
+
+
+@pytest.mark.parametrize(
+    ("argv", "rate"),
+    [
+        ("", 2e-5),
+        ("--model owner/large", 1e-6),
+        ("--model owner/large --config dapo", 1e-6),
+        ("--config gpu dapo", 1e-6),
+        ("--model owner/large --lora_r 8", 1e-5),
+        ("--learning_rate 3e-6 --lora_r 8", 3e-6),
+    ],
+)
+def test_the_small_models_learning_rate_is_for_it_alone(argv, rate):
+    assert parse(*argv.split()).learning_rate == rate
+
+
+@pytest.mark.parametrize(("argv", "limit", "soft"), [("dapo", 20, 4), ("dapo gpu", 512, 102)])
+def test_dapos_penalty_is_the_papers_at_any_length_limit(argv, limit, soft):
+    """The paper's rewards are 2 r - 1, and a right answer that reaches the limit there gets 1 - 1."""
+    (penalty,) = parse("--config", *argv.split()).build_transforms(None)
+    sizes = [limit - soft, limit - soft // 2, limit]
+    batch = from_rows(
+        [{"tokens": {"id": [1] * (n + 1), "sampled": [False] + [True] * n}, "reward": 1.0} for n in sizes]
+    )
+    assert (2 * penalty(batch)["reward"] - 1).tolist() == [1.0, 0.5, 0.0]

@@ -113,7 +113,7 @@ def test_where_weights_are_not_packed_the_engine_copies_only_the_adapter(dtype):
     assert all(name.endswith((".down.weight", ".up.weight")) for name in copied)
     for weight in policy.parameters():
         weight.data += weight.requires_grad
-    assert not snapshot.model.get_parameter(copied[1]).any()
+    assert not dict(snapshot.model.named_parameters())[copied[1]].any()
     snapshot.load()
-    assert (snapshot.model.get_parameter(copied[1]) == 1).all()
+    assert (dict(snapshot.model.named_parameters())[copied[1]] == 1).all()
     assert places == {name: weight.data_ptr() for name, weight in snapshot.model.named_parameters()}

@@ -44,7 +44,7 @@ def test_a_constant_advantage_has_no_expected_gradient(kind, cut, device):
 
 
 def test_a_token_that_the_cut_would_drop_now_has_a_finite_score():
-    scores = tiny_policy()(every_next_token({"top_k": 1}, range(VOCABULARY))).log_prob[:, 2]
+    scores = tiny_policy().log_probs(every_next_token({"top_k": 1}, range(VOCABULARY)))[:, 2]
     assert scores.isfinite().all()
     assert scores.max() == pytest.approx(0, abs=1e-5)
 

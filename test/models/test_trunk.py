@@ -15,7 +15,19 @@ from tiny import FAST, gradient, plain_scores, relative_error, tiny_model, tiny_
 from torch.nn.functional import logsigmoid, scaled_dot_product_attention
 from transformers import AutoModelForSequenceClassification
 
-from rlkit import BradleyTerryLoss, DPOLoss, GRPOLoss, Learner, LoRA, Policy, PPOLoss, ScalarModel, SFTLoss, ValueHead
+from rlkit import (
+    BradleyTerryLoss,
+    DPOLoss,
+    GroupAdvantage,
+    GRPOLoss,
+    Learner,
+    LoRA,
+    Policy,
+    PPOLoss,
+    ScalarModel,
+    SFTLoss,
+    ValueHead,
+)
 from rlkit.data import from_rows
 from rlkit.models import kernels
 from rlkit.models.micro_batches import plan_trunks

@@ -52,6 +52,17 @@ def test_a_sharded_policy_its_reference_and_its_engine_agree_with_plain_transfor
 
 
 @slow
+def test_in_bfloat16_ranks_have_the_rounded_weights_of_one_process(tmp_path):
+    run_ranks(3, rank_checks.rounding, log=tmp_path / "log")
+
+
+@slow
+def test_qlora_on_two_ranks_has_the_gradient_of_one_process(model_folder, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    run_ranks(2, rank_checks.quantised, model_folder, log=tmp_path / "log")
+
+
+@slow
 def test_ranks_start_from_one_adapter_and_are_stopped_if_their_batches_differ(tmp_path):
     run_ranks(2, rank_checks.different_starts, log=tmp_path / "log")
 

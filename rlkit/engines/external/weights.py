@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rlkit.errors import RunError, import_extra
 from rlkit.models import Policy
 from rlkit.models.adapter_layers import AdaptedLinear
-from rlkit.models.export import adapter_state, merged_config
+from rlkit.models.export import adapter_state, stock_view
 from rlkit.models.lora import has_adapter
 from rlkit.models.weights import named_values
 
@@ -39,9 +39,10 @@ def model_weights(policy: Policy, merged: bool = True) -> Weights:
 
     It has the names and shapes of a checkpoint, where experts are not fused as they are in memory.
     """
-    weights = policy.named_weights() if merged else _frozen_weights(policy)
+    stock = stock_view(policy.weights)
+    weights = named_values(stock) if merged else _frozen_weights(policy)
     for _, layer in itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
-        yield from revert_weight_conversion(policy.causal_lm, dict(layer)).items()
+        yield from revert_weight_conversion(stock, dict(layer)).items()
 
 
 def _frozen_weights(policy: Policy) -> Weights:
@@ -64,7 +65,7 @@ def buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
 
 
 def write_config(policy: Policy, folder: Path) -> None:
-    config = merged_config(policy.weights.view())
+    config = stock_view(policy.weights).config
     config.architectures = config.architectures or [type(policy.causal_lm).__name__]
     config.save_pretrained(folder)
 
