@@ -35,7 +35,7 @@ class Snapshot:
         self.fast, self.dtype, self.device, self.head = fast, policy.dtype, policy.device, policy.head
         self._weights = Weights(policy.causal_lm, policy.dtype)
         self._merges = packs and policy.dtype == torch.float32
-        settings = {"_attn_implementation_internal": IMPLEMENTATION} if fast else {}
+        settings: dict[str, Any] = {"_attn_implementation_internal": IMPLEMENTATION} if fast else {}
         self.model = self._weights.view(merge=self._merges, checkpointing=False, **settings)
         self.model.generation_config = GenerationConfig()
         self._users = places(self.model)

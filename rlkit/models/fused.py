@@ -38,7 +38,7 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
         for child in module.children():  # Not the norms within them, whose outputs some models clip in place.
             vars(child)["_feeds_a_block"] = True
     elif is_swiglu(module):
-        module.forward = _swiglu(*(children[name] for name in ("gate_proj", "up_proj", "down_proj")), decoding)
+        module.forward = _swiglu(children["gate_proj"], children["up_proj"], children["down_proj"], decoding)
     elif forward := with_fast_rotary(module):
         module.forward = forward
     elif accumulating and _is_plain_table(module) and operations.can_add_in_place(weights.get("weight")):

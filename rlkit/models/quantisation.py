@@ -25,8 +25,8 @@ def stays_quantised(config: Any, wanted: Any, name: str) -> bool:
 
     FP8 and MXFP4 have no backward pass, so ``config`` is set to expand them.
     """
-    stored = getattr(config, "quantization_config", None)
-    method = (stored or {}).get("quant_method", "bitsandbytes")
+    stored = getattr(config, "quantization_config", None) or {}
+    method = stored.get("quant_method", "bitsandbytes")
     if method in _EXPANDED_AT_LOADING and wanted is None:
         config.quantization_config = stored | {"dequantize": True}
         return False

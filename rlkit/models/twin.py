@@ -89,7 +89,7 @@ def _rebound(value: Any, copies: dict[int, nn.Module], depth: int = _MOST_WRAPPE
         return types.MethodType(*each([value.__func__, value.__self__]))
     if isinstance(value, functools.partial):
         keywords = dict(zip(value.keywords, each(value.keywords.values()), strict=True))
-        return functools.partial(*each([value.func, *value.args]), **keywords)
+        return functools.partial(_rebound(value.func, copies, depth - 1), *each(value.args), **keywords)
     if not isinstance(value, types.FunctionType):
         return value
     if compiled := getattr(value, "_torchdynamo_orig_callable", None):

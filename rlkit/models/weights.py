@@ -64,7 +64,7 @@ class Weights:
             store = module._parameters
             store.widens = True
             if isinstance(module, nn.Embedding) and self.dtype != torch.float32:
-                module.forward = functools.partial(_look_up, module.forward, store)
+                vars(module)["forward"] = functools.partial(_look_up, module.forward, store)
             elif store.changes:  # A mixture of experts may read its weights once for each expert.
                 module.forward = functools.partial(_with_changes_once, module.forward, store)
         return model
@@ -81,7 +81,7 @@ class Weights:
                 for weight, name in self.names().items():
                     if isinstance(weight, DTensor) and self._rounds(weight, name):  # FSDP's own cast is then exact.
                         rows = -(-len(weight) // weight.device_mesh.size()) * weight.device_mesh.get_local_rank()
-                        stack.enter_context(rounded_in_place(weight.detach().to_local(), name, rows * weight.stride(0)))
+                        stack.enter_context(rounded_in_place(weight.to_local(), name, rows * weight.stride(0)))
                 yield
         finally:
             self._kept = None
@@ -130,6 +130,7 @@ class Parameters(dict[str, Any]):
 
     def __init__(self, module: nn.Module, weights: Weights, names: dict[str, str]) -> None:
         super().__init__(module._parameters)
+        self.live: dict[str, Any]
         self.live, self._weights, self._names = module._parameters, weights, names
         self.is_quantised, self._state = is_quantised(self.get("weight")), vars(module).get("state")
         self.changes: dict[str, list[Change]] = {}
@@ -150,10 +151,11 @@ class Parameters(dict[str, Any]):
         """The weight that takes the gradient, and its value. Ranks call this together for a sharded weight."""
         master: Any = self.live[key]
         if isinstance(master, DTensor):
-            master = master.detach().full_tensor().requires_grad_(master.requires_grad)
+            master = master.full_tensor().detach().requires_grad_(master.requires_grad)
         if is_quantised(master):
             master = dequantised(master, self._state).to(self._weights.dtype)
         if key in self.changes:
+            master = master if master.requires_grad else self._weights.value(master.detach(), self._names[key])
             with torch.autocast(master.device.type, enabled=False):
                 for change in self.changes[key]:
                     master = change(master.float())

@@ -110,8 +110,8 @@ class OnlineObjective(Objective):
     def before_updates(self, batch: TensorDict, token_budget: int | None) -> TensorDict:
         if batch.get(("tokens", "old_log_prob"), None) is None:
             # In the passes that the update will make: in bfloat16, any others would give a ratio that is not 1.
-            passes = {"token_budget": token_budget, "unit": self.unit, "learns": self.learning_rows(batch)}
-            old = score_rows(lambda part: [self._score(part).log_prob], batch, self.model.backbone, **passes)
+            backbone, learns = self.model.backbone, self.learning_rows(batch)
+            old = score_rows(lambda x: [self._score(x).log_prob], batch, backbone, token_budget, 1, self.unit, learns)
             batch["tokens", "old_log_prob"] = old[0]
         return batch
 
