@@ -74,6 +74,8 @@ nav:
   - Scale:
       - sizing.md
       - lora.md
+      - precision.md
+      - export.md
       - async.md
       - ray.md
       - distributed.md

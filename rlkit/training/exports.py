@@ -39,11 +39,24 @@ def best_so_far(folder: RunFolder) -> tuple[float, int]:
     if not best.is_dir():
         return -math.inf, -1
     if "score" not in (manifest := _manifest(best)):  # Version 0.1.0 wrote none, so the log has to say.
-        scores = [(held_out_score(line), line["step"]) for line in folder.read("eval.jsonl") if line["step"]]
-        score, step = max((x for x in scores if math.isfinite(x[0])), key=lambda x: x[0], default=(None, -1))
+        score, step = _best_in_log(folder)
         manifest |= {"score": score, "step": step}
         folder.write(f"best/{_MANIFEST}", [json.dumps(manifest)])
     return -math.inf if manifest["score"] is None else manifest["score"], manifest["step"]
+
+
+def exported_step(folder: RunFolder, name: str) -> int:
+    """The step of the model in ``final`` or ``best``; -1 if that cannot be told."""
+    if "step" in (manifest := _manifest(folder.path / name)):
+        return manifest["step"]
+    return (
+        _best_in_log(folder)[1] if name == "best" else max((x["step"] for x in folder.read("eval.jsonl")), default=-1)
+    )
+
+
+def _best_in_log(folder: RunFolder) -> tuple[float | None, int]:
+    scores = [(held_out_score(line), line["step"]) for line in folder.read("eval.jsonl") if line["step"]]
+    return max((x for x in scores if math.isfinite(x[0])), key=lambda x: x[0] or 0.0, default=(None, -1))
 
 
 def export(model: Any, folder: RunFolder, name: str, merge_lora: bool, step: int, score: float | None = None) -> None:

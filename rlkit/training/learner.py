@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit import ranks
+from rlkit import background, ranks
 from rlkit.data import require, trim, validate
 from rlkit.errors import InputError, RunError
 from rlkit.models import sharding
@@ -240,6 +240,7 @@ class Learner:
                 (total_loss(output) * (rows is not None)).backward()
             if rows is not None:
                 totals.add(output)
+            background.run_queued()  # In async runs, the rewards and envs that need this thread.
 
         backbones = list(dict.fromkeys(model.backbone for model in (self.objective.model, *self._models())))
         # Rows without a gradient are still scored, so that the metrics cover the whole batch.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from pathlib import Path
@@ -12,7 +11,7 @@ import yaml
 
 from rlkit.redaction import without_secrets
 from rlkit.run_folder import RunFolder
-from rlkit.training.exports import _manifest, held_out_score
+from rlkit.training.exports import exported_step
 
 
 def model_card(source: str, base: str | None, *, is_adapter: bool, scores: bool) -> str:
@@ -38,14 +37,6 @@ def model_card(source: str, base: str | None, *, is_adapter: bool, scores: bool)
         parts.append(_block({f"step {line['step']}": _figures(line) for line in results}))
     parts += ["## Config", _block(config)] if config else []
     return "\n\n".join(parts) + "\n"
-
-
-def exported_step(folder: RunFolder, name: str) -> int | None:
-    """The step of the model in ``final`` or ``best``. Version 0.1.0 wrote no manifest, so there the log has to say."""
-    if "step" in (manifest := _manifest(folder.path / name)):
-        return manifest["step"]
-    lines = [line for line in folder.read("eval.jsonl") if line["step"] and math.isfinite(held_out_score(line))]
-    return max(lines, key=held_out_score if name == "best" else lambda line: line["step"])["step"] if lines else None
 
 
 def _figures(line: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def test_a_model_on_the_plain_path_learns(kind):
 def test_a_cut_distribution_is_stored_as_it_was_sampled():
     batches = collector(top_k=3)
     batch = next(batches)
-    sampled, full = batch["tokens", "sampled"], batches.engine.policy.log_probs(batch)
+    sampled, full = batch["tokens", "sampled"], batches.engine.policy.log_probs(batch.exclude("sampling"))
     assert full.isfinite().all()
     assert (batch["tokens", "engine_log_prob"] > full)[sampled].all()
 
