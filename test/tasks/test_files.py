@@ -150,7 +150,8 @@ def test_real_nulls_stay(tmp_path):
 
 
 def stored_by_the_first_release(folder):
-    padded = [call(f"f{i}", **{f"k{i}": "x"}) | {"prompt": f"q{i}"} for i in range(6)]
+    # Keys in the alphabet's order, which is the one that older versions of pyarrow give them.
+    padded = [{"prompt": f"q{i}", "tools": [{"name": "f", "parameters": {f"k{i}": "x"}}]} for i in range(6)]
     pq.write_table(pa.Table.from_pylist(padded), folder / "a.parquet")
     (folder / "a.csv").write_text("prompt;answer;nums\n" + "".join(f"q{i};{i},5;[1, 2]\n" for i in range(6)))
     frame = pd.DataFrame({"prompt": [f"q{i}" for i in range(6)], "nums": [np.arange(2)] * 6})
@@ -159,7 +160,7 @@ def stored_by_the_first_release(folder):
 
 @pytest.mark.parametrize(
     ("kind", "fingerprint"),
-    [("parquet", "3bffa40afbaba64c"), ("csv", "97472f31cbf2dc3f"), ("frame", "ea72e90c5e4b0a50")],
+    [("parquet", "2fe1220a6b6fe02d"), ("csv", "97472f31cbf2dc3f"), ("frame", "ea72e90c5e4b0a50")],
 )
 def test_a_position_saved_by_the_first_release_loads(tmp_path, kind, fingerprint):
     tasks = Tasks(stored_by_the_first_release(tmp_path)[kind])
