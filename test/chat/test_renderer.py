@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from published import TEMPLATES, published_tokenizer
@@ -11,7 +12,8 @@ from tiny import CHATML, tiny_model, tiny_tokenizer
 
 import rlkit
 from rlkit import InputError
-from rlkit.chat import MALFORMED, Renderer, split_reasoning
+from rlkit.chat import MALFORMED, Renderer, end_tokens, split_reasoning
+from rlkit.data import column
 
 USER = {"role": "user", "content": "6 * 7?"}
 HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -275,3 +277,18 @@ def test_arguments_too_deep_for_the_template_are_malformed_and_the_episode_goes_
     reply = renderer.parse(context, ids)
     assert (MALFORMED in reply) == (depth > 64)
     assert "snow" in renderer.extend(context, ids, reply, [{"role": "tool", "content": "snow"}]).text
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_base_model_stops_at_the_templates_end_token_in_sampling_and_in_its_export(tmp_path, lora):
+    tokenizer = published_tokenizer("qwen2_5_base")
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert end_tokens(tokenizer) == [end] != [tokenizer.eos_token_id]
+    tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    policy = rlkit.Policy.from_pretrained(tmp_path / "base", lora=rlkit.LoRA() if lora else None)
+    with rlkit.Collector(rlkit.Tasks(["Hi"], []), ScriptedEngine(policy, lambda _: [5, end]), 1) as collector:
+        assert set(column(next(collector), "stop_reason")) == {"stop"}
+    policy.save_pretrained(tmp_path / "export", merge=lora)
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "export").eos_token_id
+    assert set(stops) == {end, tokenizer.eos_token_id}
