@@ -41,6 +41,17 @@ def keeping_start_method() -> Iterator[None]:
         multiprocessing.set_start_method(before, force=True)
 
 
+@contextlib.contextmanager
+def keeping_environment() -> Iterator[None]:
+    """For importing torchrl, which also exports the defaults of some variables of tensordict and Ray."""
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before:
+            del os.environ[name]
+
+
 def _keep_freed_memory() -> None:
     """By default glibc unmaps freed tensors' memory, and each new one faults its pages in."""
     if platform.libc_ver()[0] == "glibc":

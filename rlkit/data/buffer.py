@@ -16,9 +16,9 @@ from rlkit.data.batch import Leaves, check_joinable, require, validate
 from rlkit.data.packing import pack, unpack
 from rlkit.data.storage import load_state, save_state
 from rlkit.errors import InputError
-from rlkit.process import keeping_start_method
+from rlkit.process import keeping_environment, keeping_start_method
 
-with keeping_start_method():
+with keeping_start_method(), keeping_environment():
     import torchrl.data
 
 BUFFER_VERSION = 1

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import os
-import platform
 
 import torch
 
@@ -43,14 +40,3 @@ def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return memory_limit()
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' memory. By default it unmaps them, and each new one faults its pages in."""
-    if platform.libc_ver()[0] == "glibc":
-        largest_fast_bin, trim_threshold, mmap_threshold = 1, -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(largest_fast_bin, 0)  # Small freed chunks in fast bins keep large ones from joining.
-        mallopt(mmap_threshold, 2**30)
-        mallopt(trim_threshold, 2**31 - 1)

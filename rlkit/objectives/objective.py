@@ -12,9 +12,9 @@ from torch import Tensor
 from rlkit.data import masked_rows, require, sum_by
 from rlkit.data.batch import Key
 from rlkit.objectives.aggregation import Aggregation, TokenMean
-from rlkit.process import keeping_start_method
+from rlkit.process import keeping_environment, keeping_start_method
 
-with keeping_start_method():
+with keeping_start_method(), keeping_environment():
     from torchrl.objectives import LossModule
 
 

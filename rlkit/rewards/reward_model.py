@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from rlkit.chat import Renderer
 from rlkit.errors import InputError
 from rlkit.rewards.text import Completion
 
@@ -51,7 +52,8 @@ class RewardModel:
         return cls(model.to(device), AutoTokenizer.from_pretrained(name), **options)
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Completion], **kwargs: Any) -> list[float | None]:
-        texts = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        renderer = Renderer(self.tokenizer)  # Not kept, so that the reward can be pickled.
+        texts = [self._encode(renderer, *pair) for pair in zip(prompts, completions, strict=True)]
         fitting = sorted(
             (i for i, ids in enumerate(texts) if 0 < len(ids) <= self.max_length), key=lambda i: len(texts[i])
         )
@@ -61,7 +63,7 @@ class RewardModel:
             scores.update(zip(batch, self._score([texts[i] for i in batch]), strict=True))
         return [scores.get(i) for i in range(len(texts))]
 
-    def _encode(self, prompt: Any, completion: Completion) -> list[int]:
+    def _encode(self, renderer: Renderer, prompt: Any, completion: Completion) -> list[int]:
         if isinstance(prompt, str) and isinstance(completion, str):
             return self.tokenizer(prompt + completion)["input_ids"]
         messages = [
@@ -70,7 +72,7 @@ class RewardModel:
         ]
         if not self.tokenizer.chat_template:
             raise InputError("The reward model has no chat template for these messages. Set tokenizer.chat_template.")
-        return self.tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True)["input_ids"]
+        return renderer.encode(renderer.text(messages))
 
     def _score(self, texts: list[list[int]]) -> list[float]:
         import torch
