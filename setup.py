@@ -19,7 +19,7 @@ EXTRAS = {
     "mcp": ["mcp>=2.1,<3"],
     "mlflow": ["mlflow>=3.10"],
     "qlora": ["bitsandbytes>=0.49", "peft>=0.19"],
-    "ray": ["ray>=2.61,<2.62"],  # collectors/ray_cluster.py relies on two of its private names
+    "ray": ["ray>=2.61,<2.62"],  # collectors/ray/cluster.py relies on two of its private names
     "reasoning-gym": ["reasoning-gym>=0.1.25"],
     "report": ["plotly>=6"],
     "server": ["aiohttp>=3.10"],

@@ -21,8 +21,8 @@ import workloads
 import rlkit
 from rlkit.cli.main import main
 from rlkit.engines import Request, Sampling
-from rlkit.models import kernels
-from rlkit.models.tree import PrefixTree
+from rlkit.models.forward import kernels
+from rlkit.models.forward.tree import PrefixTree
 
 
 def run(case: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ STEPS = {"float32": 30, "bfloat16": 100, "bfloat16, nearest": 100}
 
 
 def train(kind: str, seed: int) -> dict[str, Any]:
-    nearest = mock.patch("rlkit.models.weights.round_to_bfloat16", lambda weight, _: weight.detach().bfloat16())
+    nearest = mock.patch("rlkit.models.weights.view.round_to_bfloat16", lambda weight, _: weight.detach().bfloat16())
     with nearest if kind.endswith("nearest") else contextlib.nullcontext():
         policy = rlkit.Policy.from_pretrained(SMALL, device="cpu", dtype=kind.partition(",")[0])
         task, engine = rlkit.envs.BUILT_IN["arithmetic"], rlkit.LocalEngine(policy)

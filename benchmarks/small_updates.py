@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM
 from workloads import SMALL
 
 import rlkit
-from rlkit import ranks
-from rlkit.engines import Request, Sampling, decode_step
+from rlkit.distributed import ranks, sharding
+from rlkit.engines import Request, Sampling
+from rlkit.engines.local import decode_step
 from rlkit.envs.builtin.stored_sums import sum_demonstrations
-from rlkit.models import sharding
 
 CASES = {"1e-6": (1e-6, None), "5e-6": (5e-6, None), "lora": (1e-5, rlkit.LoRA())}
 Row = tuple[list[int], list[int]]

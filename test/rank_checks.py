@@ -9,9 +9,9 @@ import torch
 from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_model, tiny_tokenizer
 from torch.distributed.tensor import DTensor
 
-from rlkit import GroupAdvantage, GRPOLoss, Learner, LoRA, Policy, RunError, ranks
+from rlkit import GroupAdvantage, GRPOLoss, Learner, LoRA, Policy, RunError
+from rlkit.distributed import ranks, sharding
 from rlkit.engines import LocalEngine, Request, Sampling
-from rlkit.models import sharding
 from rlkit.models.reference import Reference
 from rlkit.objectives import Constant, SequenceMean, TokenMean
 from rlkit.training.checkpoints import Checkpoints

@@ -4,7 +4,7 @@ import torch
 from tiny import ragged_batch
 
 from rlkit import ScalarModel
-from rlkit.models.sharding import is_sharded
+from rlkit.distributed.sharding import is_sharded
 
 
 def scalar_model(folder):

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlkit import background, ranks
+from rlkit import background
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.group import Group
 from rlkit.collectors.player import Player, expect_engine
 from rlkit.collectors.shared_engine import SharedEngine
+from rlkit.distributed import ranks
 from rlkit.engines import Engine, Generation, Request
 from rlkit.envs import TaskSource
 from rlkit.errors import InputError, RunError

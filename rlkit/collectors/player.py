@@ -8,11 +8,12 @@ from typing import Any
 
 from transformers.trainer_callback import TrainerState
 
-from rlkit import background, ranks
+from rlkit import background
 from rlkit.chat import Renderer
 from rlkit.collectors.episode import Call, Episode, Job
 from rlkit.collectors.group import Group, score
 from rlkit.collectors.rollout import Rollout
+from rlkit.distributed import ranks
 from rlkit.engines import Engine, Request
 from rlkit.envs import Task
 from rlkit.errors import expect

@@ -4,7 +4,7 @@ from rlkit.engines.engine import Engine, Generation, Request, Sampling
 from rlkit.engines.external.sglang_server import SGLangServerEngine
 from rlkit.engines.external.vllm import VLLMEngine
 from rlkit.engines.external.vllm_server import VLLMServerEngine
-from rlkit.engines.local import LocalEngine
+from rlkit.engines.local.engine import LocalEngine
 
 __all__ = [
     "Engine",

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rlkit.models.loading import QUANTISATION_FILE, find_file
 from rlkit.models.multimodal import is_multimodal
-from rlkit.models.weights import Weights, named_values, places
+from rlkit.models.weights.view import Weights, named_values, places
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PROCESSOR_FILES = [

@@ -22,10 +22,10 @@ from transformers import (
 from transformers.utils import cached_file
 
 from rlkit.errors import InputError, expect
-from rlkit.models import quantisation
 from rlkit.models.lora import LoRA, SavedAdapter
 from rlkit.models.machine import choose_dtype
 from rlkit.models.multimodal import unused_modules
+from rlkit.models.weights import quantisation
 
 QUANTISATION_FILE = "quantization_config.json"
 """Beside an adapter: how its model was quantised while it was trained."""

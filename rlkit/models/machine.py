@@ -8,7 +8,7 @@ import torch
 
 from rlkit.errors import InputError
 from rlkit.memory import memory_limit
-from rlkit.models.kernels import cpu_has_fast_bfloat16
+from rlkit.models.forward.kernels import cpu_has_fast_bfloat16
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:

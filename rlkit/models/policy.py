@@ -17,12 +17,12 @@ from rlkit.chat import end_tokens
 from rlkit.data import require
 from rlkit.errors import InputError
 from rlkit.models import lora as adapters
-from rlkit.models.backbone import Backbone, States
-from rlkit.models.passes import score_rows
+from rlkit.models.forward.backbone import Backbone, States
+from rlkit.models.forward.passes import score_rows
+from rlkit.models.forward.probe import find_head
+from rlkit.models.forward.truncation import cuts, kept_tokens
 from rlkit.models.pretrained import Pretrained
-from rlkit.models.probe import find_head
-from rlkit.models.truncation import cuts, kept_tokens
-from rlkit.models.weights import named_values
+from rlkit.models.weights.view import named_values
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from rlkit import ranks
+from rlkit.distributed import ranks, sharding
 from rlkit.errors import InputError
-from rlkit.models import export, sharding
+from rlkit.models import export
 from rlkit.models import lora as adapters
 from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
 from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
-from rlkit.models.weights import Weights
+from rlkit.models.weights.view import Weights
 
 
 class Pretrained(nn.Module):

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
-from rlkit.models import sharding
+from rlkit.distributed import sharding
 from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.policy import Policy
 from rlkit.models.saved_names import present_names
-from rlkit.models.twin import twin
+from rlkit.models.weights.twin import twin
 
 
 class Reference:

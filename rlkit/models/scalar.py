@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from rlkit.data import require
 from rlkit.errors import InputError
 from rlkit.models import lora as adapters
-from rlkit.models.backbone import Backbone, States
+from rlkit.models.forward.backbone import Backbone, States
 from rlkit.models.pretrained import Pretrained
 
 

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rlkit.errors import InputError
-from rlkit.models.backbone import States
+from rlkit.models.forward.backbone import States
 from rlkit.models.policy import Policy
 from rlkit.models.scalar import values_before
 

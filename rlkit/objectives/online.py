@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlkit.errors import InputError
 from rlkit.models import Policy, Scores
-from rlkit.models.passes import score_rows
+from rlkit.models.forward.passes import score_rows
 from rlkit.objectives.aggregation import Aggregation
 from rlkit.objectives.corrections import Correction, Truncated
 from rlkit.objectives.objective import Objective

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit.errors import InputError
-from rlkit.models.backbone import States
+from rlkit.models.forward.backbone import States
 
 
 def experts_per_token(model: Any) -> int:

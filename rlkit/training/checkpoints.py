@@ -15,11 +15,11 @@ import xxhash
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from rlkit import ranks
 from rlkit.atomic import partial_folder, put_in_place
 from rlkit.data.storage import load_state, save_state
+from rlkit.distributed import ranks
+from rlkit.distributed.sharding import Shards
 from rlkit.errors import InputError
-from rlkit.models.sharding import Shards
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from rlkit import ranks
+from rlkit.distributed import ranks
 
 _SHOW_EVERY = 10
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rlkit import atomic, ranks
-from rlkit.models import sharding
+from rlkit import atomic
+from rlkit.distributed import ranks, sharding
 from rlkit.run_folder import RunFolder
 from rlkit.training.checkpoints import checksum
 

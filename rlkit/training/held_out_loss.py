@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from tensordict import TensorDict
 
-from rlkit.models.micro_batches import micro_batches
+from rlkit.models.forward.micro_batches import micro_batches
 from rlkit.objectives import Objective
 from rlkit.training.totals import Totals, reduced
 

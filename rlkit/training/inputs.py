@@ -13,8 +13,8 @@ import torch
 import xxhash
 from torch import nn
 
+from rlkit.distributed import sharding
 from rlkit.errors import InputError
-from rlkit.models import sharding
 from rlkit.run_folder import RunFolder
 from rlkit.training.checkpoints import checksum
 

@@ -13,15 +13,15 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit import background, ranks
+from rlkit import background
 from rlkit.data import require, trim, validate
+from rlkit.distributed import ranks, sharding
 from rlkit.errors import InputError, RunError
-from rlkit.models import sharding
-from rlkit.models.backbone import Backbone
-from rlkit.models.micro_batches import default_token_budget
-from rlkit.models.passes import for_each_pass
+from rlkit.models.forward.backbone import Backbone
+from rlkit.models.forward.micro_batches import default_token_budget
+from rlkit.models.forward.passes import for_each_pass
+from rlkit.models.forward.trunk import PartialGradient
 from rlkit.models.saved_names import present_names
-from rlkit.models.trunk import PartialGradient
 from rlkit.objectives import Objective
 from rlkit.training.schedule import Schedule
 from rlkit.training.totals import Totals, Values, reduced, total_loss

@@ -12,7 +12,7 @@ from typing import Any, Self
 import yaml
 from tensordict import TensorDict
 
-from rlkit import ranks
+from rlkit.distributed import ranks
 from rlkit.errors import InputError
 from rlkit.process import tune_process
 from rlkit.random_state import get_random_state, set_random_state

@@ -6,7 +6,7 @@ import logging
 import time
 from typing import Any
 
-from rlkit import ranks
+from rlkit.distributed import ranks
 from rlkit.run_folder import RunFolder
 from rlkit.training.checkpoints import Checkpoints
 

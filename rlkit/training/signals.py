@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from rlkit import ranks
+from rlkit.distributed import ranks
 
 _replaced: dict[int, Any] = {}
 """The handler that each signal had before a ``StopSignal`` took it."""

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit import ranks
+from rlkit.distributed import ranks
 
 Values = dict[str, list[Tensor]]
 """Vectors by name, to be joined and reduced."""

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 
 from rlkit.errors import InputError
 from rlkit.models import Policy, Reference, ScalarModel, ValueHead
-from rlkit.models.passes import score_rows
+from rlkit.models.forward.passes import score_rows
 from rlkit.transforms.transform import Transform
 
 

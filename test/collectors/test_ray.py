@@ -17,7 +17,7 @@ from tiny import CHATML, plain_scores, tiny_model, tiny_policy, tiny_tokenizer
 
 import rlkit
 from rlkit.cli.plugins import resolve
-from rlkit.collectors.ray_cluster import connected
+from rlkit.collectors.ray.cluster import connected
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.slow

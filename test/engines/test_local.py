@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import FAST, PLAIN, VOCABULARY, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 
-from rlkit.engines import LocalEngine, Request, Sampling, slots
+from rlkit.engines import LocalEngine, Request, Sampling
+from rlkit.engines.local import slots
 from rlkit.errors import InputError, RunError
 from rlkit.models import LoRA, Policy
 

@@ -4,7 +4,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlkit.engines import Request, Sampling
 from rlkit.engines.engine import Stream
-from rlkit.engines.sampler import draw, settings_of
+from rlkit.engines.local.sampler import draw, settings_of
 
 
 @pytest.mark.parametrize("spread", [0.3, 4.0])

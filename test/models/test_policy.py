@@ -8,7 +8,8 @@ from tiny import FAST, PLAIN, gradient, plain_scores, ragged_batch, relative_err
 
 from rlkit.data import from_rows
 from rlkit.errors import InputError
-from rlkit.models import LoRA, Policy, ScalarModel, head, kernels, tree_attention
+from rlkit.models import LoRA, Policy, ScalarModel
+from rlkit.models.forward import head, kernels, tree_attention
 
 
 def assert_equals_transformers(policy, batch, tolerance=1e-4):

@@ -6,7 +6,7 @@ from tiny import gradient, plain_scores, ragged_batch, tiny_policy
 
 from rlkit import GAE, CriticValue, InputError, Learner, PPOLoss, ValueHead
 from rlkit.data import from_rows
-from rlkit.models.backbone import Backbone
+from rlkit.models.forward.backbone import Backbone
 
 
 class GivenValues(torch.nn.Module):

@@ -12,7 +12,7 @@ from rlkit.cli.main import main
 from rlkit.cli.parsing import parse_config
 from rlkit.cli.plugins import import_file
 from rlkit.cli.recipes import find_commands
-from rlkit.models.backbone import Backbone
+from rlkit.models.forward.backbone import Backbone
 
 COMMANDS = find_commands()
 CONFIGS = [

@@ -24,7 +24,7 @@ from sglang_stand_in import StandIn
 from tiny import relative_error, tiny_model, tiny_tokenizer
 
 from rlkit.cli.main import main
-from rlkit.models.passes import balance
+from rlkit.distributed.dealing import balance
 
 slow = pytest.mark.slow
 STORED = dict.fromkeys(["data", "reward", "num_generations", "max_completion_length"]) | {"eval_prompts": 4}

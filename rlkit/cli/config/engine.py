@@ -38,7 +38,7 @@ class EngineConfig(BaseConfig):
 
     def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int | None = None) -> rlkit.engines.Engine:
         """The engine of one of ``count`` workers, or else of this rank. Servers are dealt out: each follows one."""
-        from rlkit import ranks
+        from rlkit.distributed import ranks
 
         budget = int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None
         if self.engine == "local":

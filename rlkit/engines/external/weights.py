@@ -13,10 +13,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlkit.errors import RunError, import_extra
 from rlkit.models import Policy
-from rlkit.models.adapter_layers import AdaptedLinear
 from rlkit.models.export import adapter_state, stock_view
 from rlkit.models.lora import has_adapter
-from rlkit.models.weights import named_values
+from rlkit.models.weights.adapter_layers import AdaptedLinear
+from rlkit.models.weights.view import named_values
 
 Weights = Iterable[tuple[str, Tensor]]
 _BUCKET_BYTES = 2**30

@@ -1,0 +1,1 @@
+"""Collecting on Ray actors."""

@@ -1,0 +1,1 @@
+"""Several learners under ``torchrun``: ranks, sharding, and dealing out passes."""

@@ -1,0 +1,68 @@
+"""Keys and values of token sequences that a later request may start with."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rlkit.models.forward.tree import Ids, common_prefix
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """``pieces``, each ``[layers, 2, kv heads, tokens, D]``, cover ``tokens`` in order. Entries share pieces."""
+
+    tokens: Ids
+    pieces: tuple[Tensor, ...]
+
+
+class PrefixCache:
+    """Holds at most ``capacity`` tokens, and forgets the entries that were used longest ago."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self.size = 0
+        self._entries: dict[bytes, Entry] = {}
+        self._sorted: list[bytes] = []
+        self._uses: Counter[int] = Counter()
+
+    def match(self, tokens: Ids) -> tuple[Entry | None, int]:
+        """The entry that shares most with ``tokens``, and how much. In sorted order it is a neighbour."""
+        place = bisect.bisect(self._sorted, tokens.tobytes())
+        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        length, key = max(
+            ((common_prefix(self._entries[key].tokens, tokens), key) for key in neighbours), default=(0, b"")
+        )
+        if not length:
+            return None, 0
+        self._entries[key] = self._entries.pop(key)
+        return self._entries[key], length
+
+    def add(self, entry: Entry) -> None:
+        key = entry.tokens.tobytes()
+        if key in self._entries:
+            return
+        earlier, length = self.match(entry.tokens)
+        if earlier and len(earlier.pieces) > 1 and length == len(earlier.tokens):  # This turn holds the one before.
+            self._remove(earlier.tokens.tobytes())
+        self._entries[key] = entry
+        bisect.insort(self._sorted, key)
+        for piece in entry.pieces:
+            self._uses[id(piece)] += 1
+            self.size += piece.shape[3] * (self._uses[id(piece)] == 1)
+        while self.size > self.capacity:
+            self._remove(next(iter(self._entries)))
+
+    def _remove(self, key: bytes) -> None:
+        del self._sorted[bisect.bisect_left(self._sorted, key)]
+        for piece in self._entries.pop(key).pieces:
+            self._uses[id(piece)] -= 1
+            if not self._uses[id(piece)]:
+                del self._uses[id(piece)]
+                self.size -= piece.shape[3]

@@ -1,0 +1,61 @@
+"""Draws tokens by inverting the cumulative distribution, so that a row's draw depends on its own stream alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlkit.engines.engine import Stream
+from rlkit.models.forward.truncation import least_kept
+
+_BLOCK = 128
+
+
+def settings_of(streams: Sequence[Stream], steps: int) -> tuple[Tensor, int]:
+    """``[3 + steps, rows]``: temperature, top-p, top-k and the next uniforms. Also the ``cut`` that ``draw`` needs."""
+    table = np.empty((len(streams), 3 + steps))
+    cut = 0
+    for row, stream in zip(table, streams, strict=True):
+        sampling, done = stream.request.sampling, len(stream.generation.ids)
+        row[:3] = sampling.temperature, sampling.top_p, sampling.top_k or math.inf
+        row[3:] = stream.uniforms[done : done + steps]
+        if sampling.top_k or sampling.top_p < 1:
+            cut = max(cut, sampling.top_k or 2**31)
+    return torch.from_numpy(table.T), cut
+
+
+def draw(logits: Tensor, settings: Tensor, cut: int) -> tuple[Tensor, Tensor]:
+    """One token for each row, and its log-prob. Never waits for a GPU.
+
+    Args:
+        logits: ``[rows, vocabulary]`` in fp32. Overwritten.
+        settings: ``[4, rows]`` in fp64: temperature, top-p, top-k and a uniform number.
+        cut: How many of the likeliest tokens a top-p or top-k cut has to look at; 0 if no row has one.
+    """
+    temperature, top_p, top_k, uniform = settings[:, :, None]
+    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.float().clamp(min=1e-30)).exp_()
+    if cut:
+        weights *= weights >= least_kept(weights, top_p, top_k, min(cut, weights.shape[1]))
+    if weights.shape[1] % _BLOCK:
+        weights = F.pad(weights, (0, -weights.shape[1] % _BLOCK))
+    # A block first, then a token in it: two short sums in fp64 in the place of one long one.
+    blocks = weights.view(len(weights), -1, _BLOCK)
+    sums = blocks.sum(2)
+    block, rest, total = _invert(sums, uniform)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    offset, _, _ = _invert(inside, rest)
+    log_prob = (inside.gather(1, offset) / total).log()
+    return (block * _BLOCK + offset).clamp(max=logits.shape[1] - 1)[:, 0], log_prob[:, 0].float()
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The entry that ``uniform`` falls in, how far into it, and the sum of the weights."""
+    ends = weights.cumsum(1, dtype=torch.float64)
+    target = uniform.clamp(0, 1 - 1e-12) * ends[:, -1:]
+    entry = torch.searchsorted(ends, target, right=True).clamp(max=weights.shape[1] - 1)
+    return entry, 1 - (ends.gather(1, entry) - target) / weights.gather(1, entry), ends[:, -1:]

@@ -1,0 +1,254 @@
+"""Continuous batching: which rows run, and where their keys and values are."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.engines.engine import Request, Stream
+from rlkit.engines.local.decode_step import Copies, Graph, Inputs, Step, decode_step
+from rlkit.engines.local.prefill import prefill
+from rlkit.engines.local.prefix_cache import Entry, PrefixCache
+from rlkit.engines.local.sampler import settings_of
+from rlkit.engines.local.slots import Slots, bucket
+from rlkit.engines.local.snapshot import Snapshot
+from rlkit.errors import InputError
+from rlkit.models.forward.probe import CacheShape
+from rlkit.models.forward.tree import Ids
+
+_PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
+_WORTH_COPYING = 0.85
+"""Above this share of distinct rows, copying their results costs more than it saves."""
+_STEPS_PER_WAIT = 16
+"""On a GPU, the host looks at the tokens only this often. What a row draws after its stop is dropped."""
+
+
+@dataclass(eq=False)
+class _Prefix:
+    """The start of a prompt, which the rows of a group share."""
+
+    tokens: Ids
+    version: int
+    content: Tensor | None = None
+
+
+@dataclass(eq=False)
+class _Row:
+    """``context`` is the prompt but for its last token, which is the first that decoding reads.
+
+    Running rows with the same ``history`` have read the same tokens, with the same weights.
+    """
+
+    stream: Stream
+    context: Ids
+    prefix: _Prefix
+    history: Hashable
+
+    @property
+    def tail(self) -> int:
+        return len(self.context) - len(self.prefix.tokens) + len(self.stream.generation.ids)
+
+    @property
+    def final_tail(self) -> int:
+        return len(self.context) - len(self.prefix.tokens) + self.stream.request.max_tokens
+
+
+class TreeDecoder:
+    """Decodes models on the fast path. A third of ``memory_budget`` is for the prefix cache."""
+
+    def __init__(self, snapshot: Snapshot, shape: CacheShape, memory_budget: int, max_rows: int, graphs: bool) -> None:
+        self.snapshot, self.shape, self.max_rows, self.uses_graphs = snapshot, shape, max_rows, graphs
+        self._token_bytes = 2 * shape.layers * shape.heads * shape.head_size * snapshot.dtype.itemsize
+        self.cache = PrefixCache(memory_budget // self._token_bytes // 3)
+        self.capacity = memory_budget // self._token_bytes - self.cache.capacity
+        self.prefixes: Slots[_Prefix] = Slots(shape, snapshot.dtype, snapshot.device)
+        self.rows: Slots[_Row] = Slots(shape, snapshot.dtype, snapshot.device)
+        self._graphs: dict[tuple[int, ...], Graph] = {}
+        self._cells = 0
+        self._version: int | None = None
+
+    def check(self, request: Request) -> None:
+        needed = bucket(len(request.prompt)) + bucket(request.max_tokens)
+        if needed > self.capacity:
+            raise InputError(
+                f"One request of {len(request.prompt)} + {request.max_tokens} tokens does not fit the engine's "
+                f"memory_budget. It needs {(needed * 3 // 2 + 2) * self._token_bytes} bytes."
+            )
+
+    def advance(self, waiting: dict[Request, None], version: int) -> Iterator[tuple[Stream, list[int], list[float]]]:
+        """Take on what fits of ``waiting``, and yield new tokens for each running row."""
+        if version != self._version:
+            self.cache.clear()
+            self._version = version
+        if admitted := self._admit(waiting, version):
+            self._prefill(admitted)
+        if self.rows.owners:
+            yield from self._decode()
+
+    def retire(self, requests: set[Request]) -> None:
+        rows = self.rows.owners
+        for slot, row in enumerate(rows):
+            request, ids = row.stream.request, row.stream.generation.ids
+            if request in requests and request.continues and row.prefix.version == self._version:
+                assert row.prefix.content is not None
+                tail = self.rows.data[:, :, slot, :, : row.tail].clone()
+                tokens = np.array([*request.prompt, *ids][:-1], np.int64)
+                self.cache.add(Entry(tokens, (row.prefix.content, tail)))
+        self.rows.keep([row.stream.request not in requests for row in rows], max((row.tail for row in rows), default=0))
+        used = {row.prefix for row in self.rows.owners}
+        width = max((len(prefix.tokens) for prefix in used), default=0)
+        self.prefixes.keep([prefix in used for prefix in self.prefixes.owners], width)
+
+    def rest(self) -> None:
+        self.cache.clear()
+        if not self.uses_graphs and not self.rows.owners:
+            self._resize((0, 0, 0, 0))
+
+    def _admit(self, waiting: dict[Request, None], version: int) -> list[_Row]:
+        """First come, first served. A row is admitted with room for all its tokens, so none is ever evicted."""
+        if not waiting or len(self.rows.owners) >= self.max_rows:
+            return []
+        current = {p.tokens.tobytes(): p for p in self.prefixes.owners if p.version == version}
+        need = (
+            len(self.prefixes.owners),
+            max((len(prefix.tokens) for prefix in self.prefixes.owners), default=0),
+            len(self.rows.owners),
+            max((row.final_tail for row in self.rows.owners), default=0),
+        )
+        admitted: list[_Row] = []
+        for request in waiting:
+            context = np.array(request.prompt[:-1], np.int64)
+            split = self._split(context, request)
+            key, tail = context[:split].tobytes(), len(context) - split + request.max_tokens
+            grown = (need[0] + (key not in current), max(need[1], split), need[2] + 1, max(need[3], tail))
+            if _area(*map(bucket, grown)) > self.capacity or grown[2] > self.max_rows:
+                break
+            need = grown
+            prefix = current.setdefault(key, _Prefix(context[:split], version))
+            admitted.append(_Row(Stream(request), context, prefix, (prefix, context[split:].tobytes())))
+        for row in admitted:
+            del waiting[row.stream.request]
+        if admitted:
+            sizes = tuple(map(bucket, need))
+            roomy = tuple(map(max, sizes, (*self.prefixes.capacity, *self.rows.capacity)))
+            self._resize(roomy if _area(*roomy) <= self.capacity else sizes)
+        return admitted
+
+    def _split(self, context: Ids, request: Request) -> int:
+        """Where the prefix ends. A later turn keeps that of its first turn, which its siblings still share."""
+        entry, known = self.cache.match(context)
+        if entry and len(entry.pieces) > 1 and (first := entry.pieces[0].shape[3]) <= known:
+            fits = bucket(first) + bucket(len(context) - first + request.max_tokens) <= self.capacity
+            return first if fits else len(context)
+        return len(context)
+
+    def _resize(self, sizes: tuple[int, ...]) -> None:
+        if sizes != (*self.prefixes.capacity, *self.rows.capacity):
+            self._graphs.clear()
+            self.prefixes.resize(*sizes[:2])
+            self.rows.resize(*sizes[2:])
+
+    def _prefill(self, admitted: list[_Row]) -> None:
+        alike: dict[bytes, list[_Row]] = {}
+        for row in admitted:
+            if row.prefix.content is not None and not row.tail:
+                self.rows.append(row, row.prefix.content[:, :, :, :0])
+            else:
+                alike.setdefault(row.context.tobytes(), []).append(row)
+        todo = list(alike.values())
+        while todo:
+            chunk: list[list[_Row]] = []
+            room = _PREFILL_TOKENS.get(self.snapshot.device.type, 2048)
+            while todo and room > 0:
+                chunk.append(todo.pop())
+                room -= len(chunk[-1][0].context) - self.cache.match(chunk[-1][0].context)[1]
+            contents = prefill(self.snapshot, self.shape, self.cache, [rows[0].context for rows in chunk])
+            for rows, content in zip(chunk, contents, strict=True):
+                for row in rows:
+                    split = len(row.prefix.tokens)
+                    if row.prefix.content is None:
+                        row.prefix.content = content[:, :, :, :split].contiguous()
+                        self.prefixes.append(row.prefix, row.prefix.content)
+                        self.cache.add(Entry(row.prefix.tokens, (row.prefix.content,)))
+                    self.rows.append(row, content[:, :, :, split:])
+
+    def _decode(self) -> Iterator[tuple[Stream, list[int], list[float]]]:
+        rows, device = self.rows.owners, self.snapshot.device
+        streams = [row.stream for row in rows]
+        left = min(stream.request.max_tokens - len(stream.generation.ids) for stream in streams)
+        steps = min(left, _STEPS_PER_WAIT if self.uses_graphs else 1)
+        settings, cut = settings_of(streams, steps)
+        inputs = self._inputs(settings)
+        if self.uses_graphs:
+            widths = self.prefixes.capacity[1], self.rows.capacity[1]
+        else:
+            widths = max(1, int(inputs.prefix_lengths.max())), max(row.tail for row in rows) + 1
+        self.prefixes.clean(widths[0])
+        self.rows.clean(widths[1])
+        stores, copies = (self.prefixes.data, self.rows.data), None if self.uses_graphs else self._copies(inputs)
+        step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, cut, copies)
+        if self.uses_graphs:
+            step = graph = self._graph(step, inputs, cut)
+            inputs = Inputs(*(static.copy_(new) for static, new in zip(graph.inputs, inputs, strict=True)))
+        else:
+            inputs = Inputs(*(tensor.to(device) for tensor in inputs))
+
+        uniforms, results = settings[3:].to(device), []
+        for uniform in uniforms:
+            inputs.settings[3, : len(rows)] = uniform
+            token, log_prob = (values[: len(rows)] for values in step(inputs))
+            results.append(torch.stack([token.double(), log_prob.double()]))
+            inputs.rows[0, : len(rows)] = token
+            inputs.rows[1:3, : len(rows)] += 1
+        tokens, log_probs = torch.stack(results, 2).cpu()
+        return zip(streams, tokens.long().tolist(), log_probs.tolist(), strict=True)
+
+    def _inputs(self, settings: Tensor) -> Inputs:
+        """For a graph, sizes are rounded up. The extra rows write to free slots, and nothing reads them."""
+        size = bucket if self.uses_graphs else int
+        lines: dict[_Prefix, list[int]] = {prefix: [] for prefix in self.prefixes.owners}
+        table = np.zeros((4, size(len(self.rows.owners))), np.int64)
+        for slot, row in enumerate(self.rows.owners):
+            lines[row.prefix].append(slot)
+            ids, tail = row.stream.generation.ids or row.stream.request.prompt, row.tail
+            table[:3, slot] = ids[-1], len(row.prefix.tokens) + tail, tail
+        cells = max(map(len, lines.values()))
+        # A graph per count of rows is enough: the other two sizes follow from it.
+        self._cells = cells = max(cells, self._cells if self._graphs else 0)
+        count = min(self.prefixes.capacity[0], table.shape[1]) if self.uses_graphs else len(lines)
+        grid = np.zeros((count, min(size(cells), table.shape[1])), np.int64)
+        lengths = np.zeros(count, np.int64)
+        for line, (prefix, slots) in enumerate(lines.items()):
+            grid[line, : len(slots)], lengths[line] = slots, len(prefix.tokens)
+            table[3, slots] = line * grid.shape[1] + np.arange(len(slots))
+        padded = torch.nn.functional.pad(settings[:4], (0, table.shape[1] - settings.shape[1]), value=1.0)
+        return Inputs(torch.from_numpy(table), torch.from_numpy(grid), torch.from_numpy(lengths), padded)
+
+    def _copies(self, inputs: Inputs) -> Copies | None:
+        """Add the token that each row is about to read to its history. ``None`` if too few rows are alike to gain."""
+        kinds: dict[Hashable, int] = {}
+        for row, token in zip(self.rows.owners, inputs.rows[0].tolist(), strict=True):
+            row.history = kinds.setdefault((row.history, token), len(kinds))
+        if len(kinds) > _WORTH_COPYING * len(self.rows.owners):
+            return None
+        _, originals, kind = np.unique(
+            [row.history for row in self.rows.owners], return_index=True, return_inverse=True
+        )
+        return Copies(*(torch.from_numpy(x).to(self.snapshot.device) for x in (originals, kind)))
+
+    def _graph(self, step: Step, inputs: Inputs, cut: int) -> Graph:
+        key = (inputs.rows.shape[1], *inputs.grid.shape, cut)
+        if not self._graphs:
+            self._pool = torch.cuda.graph_pool_handle()
+        if key not in self._graphs:
+            self._graphs[key] = Graph(step, Inputs(*(x.to(self.snapshot.device) for x in inputs)), self._pool)
+        return self._graphs[key]
+
+
+def _area(prefixes: int, prefix_width: int, rows: int, tail_width: int) -> int:
+    return prefixes * prefix_width + rows * tail_width

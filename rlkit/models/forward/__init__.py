@@ -1,0 +1,1 @@
+"""The forward pass on a prefix tree: layout, attention, the head, and kernels."""

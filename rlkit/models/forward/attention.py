@@ -1,0 +1,104 @@
+"""rlkit's attention function for ``transformers``, and the arithmetic that its two uses share.
+
+A model whose config names ``IMPLEMENTATION`` builds no mask, and hands its queries, keys and values to the
+callable that was passed to ``forward`` as ``rlkit_attention``. As an argument, that callable is replayed by
+activation checkpointing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from rlkit.models.forward import kernels
+
+IMPLEMENTATION = "rlkit"
+MASKED = -1e30
+"""Finite, so that a query with no key in some block gets weight 0 there and not NaN."""
+
+
+class Layer(NamedTuple):
+    """One layer's attention settings. A query sees the last ``window`` positions, its own included."""
+
+    number: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+Attention = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
+"""Takes q ``[1, H, tokens, D]`` and k, v ``[1, kv heads, tokens, D]``. Returns ``[1, tokens, H, D]``."""
+
+
+def _dispatch(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    rlkit_attention: Attention,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [name for name, value in others.items() if isinstance(value, Tensor) and value.is_floating_point()]
+    if unknown or mask is not None or k.shape != v.shape:
+        raise NotImplementedError(f"its attention has {', '.join(unknown) or 'a form of its own'}")
+    # Some models pass their window only through the mask, so it is read from the config.
+    config: Any = module.config
+    number: Any = module.layer_idx
+    kinds = getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None) if not kinds or kinds[number] == "sliding_attention" else None
+    layer = Layer(number, q.shape[-1] ** -0.5 if scaling is None else scaling, window or None, softcap)
+    return rlkit_attention(q, k, v, layer), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _dispatch)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Attention and its log-sum-exp by plain products, without autograd. ``q`` is ``[..., Q, D]``."""
+    scores = _scores(q, k, layer)
+    weights, lse = softmax_and_lse(scores if bias is None else scores.add_(bias))
+    return _product(weights.to(v.dtype), v.mT), lse
+
+
+def softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest weight gives the log-sum-exp without a second exponential of all the scores."""
+    weights = scores.softmax(-1)
+    return weights, scores.amax(-1) - weights.amax(-1).log_()
+
+
+def attend_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, layer: Layer, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of q, k and v. Given the ``out`` and ``lse`` over more keys, it gives these keys' share."""
+    scores = _scores(q, k, layer)
+    d_scores = _product(grad, v).sub_((grad * out).sum(-1, keepdim=True))
+    if layer.softcap is not None:
+        d_scores *= 1 - (scores / layer.softcap).square()
+    weights = (scores if bias is None else scores.add_(bias)).sub_(lse[..., None]).exp_()
+    d_scores *= weights
+    dq, dk = _product(d_scores, k.mT), _product(q.mT, d_scores.mT).mT
+    return dq.mul_(layer.scale), dk.mul_(layer.scale), _product(grad.mT, weights.mT).mT
+
+
+def _scores(q: Tensor, k: Tensor, layer: Layer) -> Tensor:
+    """``[..., Q, S]`` in fp32, scaled and capped."""
+    exact = q.dtype == torch.float32  # Then the scale can go on the smaller tensor.
+    scores = _product(q * layer.scale, k) if exact else _product(q, k).float().mul_(layer.scale)
+    return scores if layer.softcap is None else scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return kernels.linear(a, b) if b.ndim == 2 else a @ b.mT
+
+
+def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Tensor:
+    """Turn ``out`` into the attention over its keys and those of ``other``, in place."""
+    return out.lerp_(other, torch.sigmoid(other_lse - lse).unsqueeze(-1).to(out.dtype))

@@ -1,0 +1,73 @@
+"""Gives a view's modules faster forms, for the learner and for the local engine. Apply it to parents first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlkit.models.forward import kernels, operations
+from rlkit.models.forward.stock import is_like, is_rms_norm, is_swiglu, with_fast_rotary
+
+
+def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decoding: bool = False) -> None:
+    """Give a twin's module its fast ``forward``, if it has one.
+
+    Args:
+        module: Its weights are looked up at each call, because FSDP and an engine's updates replace them.
+        dtype: The format of matrix products.
+        accumulating: See ``Backbone.accumulating``.
+        decoding: For an engine: no autograd, few rows, and linear layers' weights from ``kernels.pack``.
+    """
+    weights, children = module._parameters, module._modules
+    if _is_plain_linear(module) and (decoding or dtype == torch.float32):
+        module.forward = lambda x: operations.linear(x, weights["weight"], weights["bias"])
+    elif is_rms_norm(module) and decoding:
+        epsilon = module.variance_epsilon
+        module.forward = lambda x: torch.rms_norm(x, x.shape[-1:], weights["weight"], epsilon)
+    elif is_rms_norm(module):
+        epsilon = module.variance_epsilon
+        module.forward = lambda x: operations.RMSNorm.apply(
+            x, weights["weight"], epsilon, dtype, "_feeds_a_block" in vars(module)
+        )
+    elif isinstance(module, GradientCheckpointingLayer):
+        for child in module.children():  # Not the norms within them, whose outputs some models clip in place.
+            vars(child)["_feeds_a_block"] = True
+    elif is_swiglu(module):
+        module.forward = _swiglu(children["gate_proj"], children["up_proj"], children["down_proj"], decoding)
+    elif forward := with_fast_rotary(module):
+        module.forward = forward
+    elif accumulating and _is_plain_table(module) and operations.can_add_in_place(weights.get("weight")):
+        module.forward = lambda ids: operations.Embedding.apply(ids, weights["weight"], module.padding_idx)
+    elif type(module).__name__.endswith("RotaryEmbedding") and dtype != torch.float32 and not decoding:
+        # Its tables take the format of its first argument. In fp32, they would promote queries and keys.
+        tables = module.forward
+        module.forward = lambda x, *args, **kwargs: tables(x.detach().to(dtype), *args, **kwargs)
+
+
+def _swiglu(gate: Any, up: Any, down: Any, decoding: bool) -> Callable[[Tensor], Tensor]:
+    if decoding and _is_plain_linear(gate) and _is_plain_linear(up):
+        a, b = gate._parameters, up._parameters
+        return lambda x: down.forward(kernels.gated_linear(x, a["weight"], a["bias"], b["weight"], b["bias"]))
+    if decoding:
+        return lambda x: down.forward(F.silu(gate.forward(x), inplace=True).mul_(up.forward(x)))
+    if _is_plain_linear(down) and down.bias is None and not (down._forward_hooks or down._forward_pre_hooks):
+        return lambda x: operations.SwiGLU.apply(gate(x), up(x), down.weight)
+    return lambda x: down(operations.SwiGLU.apply(gate(x), up(x), None))
+
+
+def _is_plain_linear(module: Any) -> bool:
+    return "weight" in module._parameters and is_like(module, nn.Linear)
+
+
+def _is_plain_table(module: Any) -> bool:
+    if not is_like(module, nn.Embedding) or "weight" not in module._parameters or module._parameters.changes:
+        return False
+    # On a GPU, index_add_ adds in no fixed order.
+    return module._parameters.get("weight").is_cpu and not (
+        module.max_norm or module.scale_grad_by_freq or module.sparse
+    )

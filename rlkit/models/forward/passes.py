@@ -1,0 +1,94 @@
+"""Runs a batch's passes, on this rank its share of them, and puts their scores together again."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlkit.data import trim
+from rlkit.distributed import ranks
+from rlkit.distributed.dealing import own_rows
+from rlkit.distributed.sharding import add_over_ranks, is_sharded
+from rlkit.errors import InputError
+from rlkit.models.forward.backbone import Backbone
+from rlkit.models.forward.micro_batches import MicroBatch, micro_batches
+
+
+def own_passes(
+    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode", learns: bool = False
+) -> Iterator[MicroBatch]:
+    """As ``micro_batches``; for a sharded model, this rank's share of them.
+
+    Every rank gets as many. Those that only make up the number have ``None`` for their rows, and must not count.
+    If the passes are to learn, those of a model that is not sharded get trunks.
+    """
+    if not is_sharded(backbone) or not len(batch):
+        yield from micro_batches(batch, backbone, token_budget, unit, trunks=learns and backbone.takes_trunks)
+        return
+    if backbone.rope_limit and batch["length"].max() > backbone.rope_limit:  # Each row would be a pass of its own.
+        raise InputError(f"On several ranks, this model's rows may have at most {backbone.rope_limit} tokens.")
+    own = own_rows(batch, unit)
+    passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
+    missing = max(ranks.gather(len(passes))) - len(passes)
+    yield from (MicroBatch(own[rows], part) for rows, part, _ in passes)
+    yield from [MicroBatch(None, trim(batch[batch[unit] == batch[unit][batch["length"].argmin()]]))] * missing
+
+
+def for_each_pass(
+    work: Callable[[Tensor | None, TensorDict], None],
+    batch: TensorDict,
+    backbones: Sequence[Backbone],
+    token_budget: int | None = None,
+    unit: str = "episode",
+    learns: Tensor | None = None,
+) -> None:
+    """Call ``work`` with the row numbers and the rows of each of ``own_passes``, which the first backbone plans.
+
+    The rows where ``learns`` ``[N]`` is true get passes of their own, with trunks. The others have no gradient.
+    In bfloat16, a row's scores depend on its pass in the last bits. With the same arguments they are the same,
+    whether gradients are on or off.
+    """
+    learns = torch.zeros(len(batch), dtype=torch.bool) if learns is None else learns.cpu()
+    with contextlib.ExitStack() as rounded:
+        for backbone in backbones:
+            rounded.enter_context(backbone.weights.kept())
+        for learning in (True, False):
+            if not len(numbers := (learns == learning).nonzero()[:, 0]):
+                continue
+            chosen = batch if len(numbers) == len(batch) else batch[numbers]
+            passes = own_passes(chosen, backbones[0], token_budget, unit, learning)
+            for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
+                with torch.set_grad_enabled(learning and torch.is_grad_enabled()), contextlib.ExitStack() as stack:
+                    for backbone in backbones:
+                        stack.enter_context(backbone.accumulate(trunk))
+                    for rows, part, _ in alike:
+                        work(None if rows is None else numbers[rows], part)
+
+
+@torch.no_grad()
+def score_rows(
+    score: Callable[[TensorDict], Sequence[Tensor]],
+    batch: TensorDict,
+    backbone: Backbone,
+    token_budget: int | None = None,
+    outputs: int = 1,
+    unit: str = "episode",
+    learns: Tensor | None = None,
+) -> Tensor:
+    """``[outputs, N, T]`` on the batch's device: ``score`` of each micro-batch, whichever rank computed it."""
+    result = torch.zeros(outputs, *batch["tokens", "id"].shape)
+
+    def work(rows: Tensor | None, part: TensorDict) -> None:
+        values = torch.stack([output.cpu() for output in score(part)])
+        if rows is not None:
+            result[:, rows, : values.shape[2]] = values
+
+    for_each_pass(work, batch, [backbone], token_budget, unit, learns)
+    if is_sharded(backbone):
+        add_over_ranks([result])
+    return result.to(batch["tokens", "id"].device)

@@ -1,0 +1,99 @@
+"""Finds out, by trying, whether a model gives its own results on the fast path.
+
+All is tried in float32, whatever the model is stored in: bfloat16's rounding is as large as some real differences.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.models.forward.attention import IMPLEMENTATION, Layer
+from rlkit.models.forward.head import Head
+from rlkit.models.forward.tree import PrefixTree
+from rlkit.models.forward.tree_attention import TreeAttention
+from rlkit.models.weights.view import Weights
+
+_ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
+
+
+@torch.no_grad()
+def why_no_tree(body: Any, model: Any) -> str | None:
+    """Why ``body``, which is ``model`` without its head, cannot run on a prefix tree; ``None`` if it can."""
+    config = body.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or any(isinstance(module, nn.Conv1d) for module in body.modules()):
+        return f"it has {', '.join(sorted(kinds)) or 'convolution'} layers"
+    # A window shorter than the rows shows whether it was read rightly.
+    settings = {"sliding_window": 3} if getattr(config, "sliding_window", None) else {}
+    tree = PrefixTree(list(_ROWS))
+    try:
+        fast = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION, **settings)
+        got = fast(**TreeAttention(tree, body.device, torch.float32).inputs(), use_cache=False).last_hidden_state
+        plain = _in_float32(model, body, _attn_implementation_internal="eager", **settings)
+        expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False).last_hidden_state
+    except NotImplementedError as error:
+        return str(error)
+    except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
+        return f"it does not take a custom attention function ({type(error).__name__}: {error})"
+    return None if _close(got[0][tree.index], expected) else "its results differ on a prefix tree"
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    heads: int
+    head_size: int
+
+
+@torch.no_grad()
+def cache_shape(body: Any, model: Any) -> CacheShape | None:
+    """The shape of a token's keys on the fast path; ``None`` unless each layer attends once, and all alike."""
+    seen = []
+
+    def record(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        seen.append((layer.number, k.shape[1], k.shape[3]))
+        return q.transpose(1, 2)
+
+    zero = torch.zeros(1, 1, dtype=torch.int64, device=body.device)
+    fast = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
+    fast(input_ids=zero, position_ids=zero, rlkit_attention=record, use_cache=False)
+    shape = CacheShape(len(seen), *seen[0][1:]) if seen else None
+    return shape if shape and seen == [(number, *shape[1:]) for number in range(len(seen))] else None
+
+
+@torch.no_grad()
+def find_head(model: Any) -> Head | None:
+    """The model's output layer, if its logits are exactly ``Head`` applied to the last hidden state."""
+    plain, seen = _in_float32(model, model, merge=True), {}
+    if type(plain.get_output_embeddings()) is not nn.Linear or model.base_model is model:
+        return None
+
+    def spread(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        """Large products, so that any cap or scale shows."""
+        seen["input"] = inputs[0]
+        seen["products"] = torch.linspace(-100, 100, output.shape[-1]).to(output).expand_as(output)
+        return seen["products"].clone()
+
+    plain.get_output_embeddings().register_forward_hook(spread)
+    plain.base_model.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0]))
+    logits = plain(input_ids=torch.tensor(_ROWS[:1], device=model.device), use_cache=False).logits
+    head = Head.of(model)
+    if len(seen) == 3 and _close(seen["input"], seen["hidden"]):
+        return head if _close(head.finish(seen["products"]), logits) else None
+    return None
+
+
+def _in_float32(model: Any, part: Any, **settings: Any) -> Any:
+    return Weights(model, torch.float32).view(part, **settings)
+
+
+def _close(got: Tensor, expected: Tensor) -> bool:
+    exact = torch.get_float32_matmul_precision() == "highest"
+    if got.shape != expected.shape:
+        return False
+    errors = (got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    # The mean, because in TF32 rounding alone can send one token to another expert.
+    return bool(errors.mean() <= (1e-4 if exact else 0.08))

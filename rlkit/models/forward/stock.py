@@ -1,0 +1,80 @@
+"""Recognises the ``transformers`` modules that compute as Llama's do, which most architectures copy."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.models.llama import modeling_llama as llama
+
+from rlkit.models.forward import operations
+
+_ROTARY = "apply_rotary_pos_emb"
+
+
+def is_like(module: nn.Module, stock: type[nn.Module]) -> bool:
+    """Whether calling ``module`` runs the same code as the ``forward`` of ``stock``."""
+    return "forward" not in vars(module) and _code(type(module)) == _code(stock)
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    return is_like(module, llama.LlamaRMSNorm) and "weight" in module._parameters
+
+
+def is_swiglu(module: nn.Module) -> bool:
+    """Whether ``module`` computes ``down_proj(silu(gate_proj(x)) * up_proj(x))``."""
+    return is_like(module, llama.LlamaMLP) and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
+
+
+def with_fast_rotary(module: nn.Module) -> Callable[..., Any] | None:
+    """The ``forward`` of an attention module that applies RoPE as Llama does, with ``operations.rotary`` for that."""
+    function = None if "forward" in vars(module) else _with_fast_rotary(type(module).forward)
+    return function and types.MethodType(function, module)
+
+
+@functools.cache
+def _with_fast_rotary(forward: Any) -> Any:
+    """A copy of the function with globals of its own, so that the user's model keeps the stock ones."""
+    forward = inspect.unwrap(forward, stop=_is_foreign)
+    if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names:
+        return None
+    stock = forward.__globals__.get(_ROTARY)
+    if stock is None or not _rotates_like_llama(stock):
+        return None
+
+    def rotary(*args: Any, **options: Any) -> Any:
+        usual = len(args) == 4 and not options and args[2].ndim == 3 and args[2].shape[-1] == args[0].shape[-1]
+        fixed_tables = usual and not (args[2].requires_grad or args[3].requires_grad)
+        return operations.rotary(*args) if fixed_tables else stock(*args, **options)
+
+    names = forward.__globals__ | {_ROTARY: rotary}
+    new = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    new.__kwdefaults__ = forward.__kwdefaults__
+    return new
+
+
+def _is_foreign(wrapper: Any) -> bool:
+    """The stock decorators only rename arguments and pick kernels. Any other may change the result, and must stay."""
+    return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith(("transformers.", "kernels."))
+
+
+@torch.no_grad()
+def _rotates_like_llama(function: Any) -> bool:
+    """By trying: with the ``kernels`` package installed, the function is wrapped and its code cannot be read."""
+    numbers = torch.arange(96.0, device="cpu").sin().view(4, 1, 3, 8)
+    args = numbers[0, None].bfloat16(), numbers[1, None].bfloat16(), numbers[2], numbers[3]
+    try:
+        torch.testing.assert_close(tuple(function(*args)), operations.rotary(*args))
+    except (AssertionError, TypeError, ValueError, IndexError, RuntimeError):
+        return False
+    return True
+
+
+def _code(kind: type[nn.Module]) -> object:
+    code = getattr(kind.forward, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)

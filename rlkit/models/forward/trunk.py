@@ -1,0 +1,83 @@
+"""A prefix that several micro-batches share, computed once in each direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.models.forward import kernels
+from rlkit.models.forward.attention import Attention, Layer
+from rlkit.models.forward.tree import Ids, PrefixTree, common_prefix
+
+
+class PartialGradient(RuntimeError):
+    """``torch.autograd.grad`` was called on a pass whose prefix is in a trunk, which it cannot reach."""
+
+
+class Trunk:
+    """The micro-batches read detached copies of the prefix's keys, values and hidden states.
+
+    Their gradients add up in those copies, in fp32. ``backward`` then takes the sums through the prefix's own graph.
+    """
+
+    def __init__(self, tokens: Ids) -> None:
+        self.tokens, self._learns = tokens, torch.is_grad_enabled()
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._computed: list[Tensor] = []
+        self._copies: list[Tensor] = []
+
+    def leads_to(self, rows: Sequence[Ids]) -> bool:
+        """Whether each row starts with the prefix, and goes on."""
+        if self._learns != torch.is_grad_enabled():  # Among passes that learn, one that does not may use other weights.
+            return False
+        return all(common_prefix(self.tokens, row[:-1]) == len(self.tokens) for row in rows)
+
+    def states(self, run: Callable[[PrefixTree, Callable[[Attention], Attention]], Any]) -> Tensor:
+        """``[tokens, H]``. The first time, ``run`` computes a tree, its attention wrapped by the given function."""
+        if not self._copies:
+
+            def recording(attention: Attention) -> Attention:
+                def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+                    if not self._copies:  # Activation checkpointing calls this again, later.
+                        self._layers[layer.number] = k, v
+                    return attention(q, k, v, layer)
+
+                return attend
+
+            hidden = run(PrefixTree([self.tokens]), recording)[0][0]
+            self._computed = [*(x for number in sorted(self._layers) for x in self._layers[number]), hidden]
+            self._copies = [x.detach().float().requires_grad_(x.requires_grad) for x in self._computed]
+        return self._copies[-1].to(self._computed[-1].dtype)
+
+    def before(self, attention: Attention) -> Attention:
+        """``attention``, with the prefix's keys and values before those that it is given."""
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+            keys, values = self._copies[2 * layer.number : 2 * layer.number + 2]
+            return attention(q, torch.cat([keys.to(k.dtype), k], 2), torch.cat([values.to(v.dtype), v], 2), layer)
+
+        return attend
+
+    @staticmethod
+    def guarded(hidden: Tensor) -> Tensor:
+        """A micro-batch's hidden states, which now refuse ``torch.autograd.grad``."""
+
+        def refuse(_: Tensor) -> None:
+            if not kernels.fills_every_grad():
+                raise PartialGradient(PartialGradient.__doc__)
+
+        if hidden.requires_grad:
+            hidden.register_hook(refuse)
+        return hidden
+
+    def backward(self) -> None:
+        pairs = [(x, copy.grad) for x, copy in zip(self._computed, self._copies, strict=True) if copy.grad is not None]
+        if pairs:
+            torch.autograd.backward([x for x, _ in pairs], [grad.to(x.dtype) for x, grad in pairs])
+
+    def release(self) -> None:
+        """With activation checkpointing the graph points back here: a cycle that the garbage collector cannot see."""
+        self._layers, self._computed, self._copies = {}, [], []
