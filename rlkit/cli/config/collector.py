@@ -3,6 +3,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 import rlkit
 from rlkit.cli.config.engine import EngineConfig
@@ -49,23 +50,26 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         if "LOCAL_RANK" in os.environ and (self.ray_workers or self.engine == "vllm"):
             raise InputError("Under torchrun, --ray_workers and --engine vllm do not work. Use --engine vllm-server.")
 
-    def build_collector(self, tasks: rlkit.envs.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
+    def collector_settings(self) -> dict[str, Any]:
+        """For the collector that the flags ask for: ``Collector``, ``AsyncCollector`` or ``RayCollector``."""
         settings = self.rollout_settings() | self.values("prompts_per_step", "refills")
-        if not (self.ray_workers or self.max_staleness):
-            return rlkit.Collector(tasks, self.build_engine(policy), **settings)
-        settings |= {"max_staleness": self.max_staleness, "timeout": self.worker_timeout}
-        if not (count := self.ray_workers):
-            return rlkit.AsyncCollector(tasks, self.build_engine(policy), **settings)
-        return rlkit.RayCollector(
-            tasks,
-            policy,
-            workers=count,
-            make_engine=[functools.partial(self.build_engine, index=i, count=count) for i in range(count)],
-            address=self.ray_address,
-            resources=self.ray_resources,
-            max_restarts=self.ray_max_restarts,
-            **settings,
-        )
+        if self.ray_workers or self.max_staleness:
+            settings |= {"max_staleness": self.max_staleness, "timeout": self.worker_timeout}
+        if count := self.ray_workers:
+            settings |= {
+                "workers": count,
+                "make_engine": [functools.partial(self.build_engine, index=i, count=count) for i in range(count)],
+                "address": self.ray_address,
+                "resources": self.ray_resources,
+                "max_restarts": self.ray_max_restarts,
+            }
+        return settings
+
+    def build_collector(self, tasks: rlkit.envs.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
+        if self.ray_workers:
+            return rlkit.RayCollector(tasks, policy, **self.collector_settings())
+        kind = rlkit.AsyncCollector if self.max_staleness else rlkit.Collector
+        return kind(tasks, self.build_engine(policy), **self.collector_settings())
 
     def build_evaluator(self, tasks: HeldOut, collector: rlkit.Collector) -> rlkit.training.Evaluate | None:
         own = {

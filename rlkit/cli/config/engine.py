@@ -36,15 +36,18 @@ class EngineConfig(BaseConfig):
         if remote and not self.engine_urls:
             raise InputError(f"--engine {self.engine} needs --engine_urls, such as http://127.0.0.1:8000.")
 
+    @property
+    def memory_budget(self) -> int | None:
+        return int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None
+
     def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int | None = None) -> rlkit.engines.Engine:
         """The engine of one of ``count`` workers, or else of this rank. Servers are dealt out: each follows one."""
         from rlkit.distributed import ranks
 
-        budget = int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None
         if self.engine == "local":
-            return rlkit.LocalEngine(policy, budget)
+            return rlkit.LocalEngine(policy, self.memory_budget)
         if self.engine == "vllm":
-            return rlkit.VLLMEngine(policy, budget, **self.vllm_kwargs)
+            return rlkit.VLLMEngine(policy, self.memory_budget, **self.vllm_kwargs)
         index, count = (index, count) if count else (ranks.index(), ranks.count())
         if len(self.engine_urls) % count:
             raise InputError(f"Each of {count} ranks or workers needs as many servers of its own in --engine_urls.")

@@ -50,29 +50,22 @@ class LearnerConfig(ModelConfig, RunConfig):
         self.at_least(1, "num_iterations", "mini_batches", "token_budget", "lora_r")
         self.only_with(self.lora_r, "--lora_r", "lora_alpha", "lora_target_modules")
 
-    def model_options(self) -> dict[str, Any]:
-        """For the ``from_pretrained`` of a model that is trained."""
+    def model_settings(self) -> dict[str, Any]:
         targets = self.lora_target_modules or "all-linear"
         lora = rlkit.LoRA(self.lora_r, self.lora_alpha, targets, self.seed) if self.lora_r else None
-        return {"lora": lora, "gradient_checkpointing": self.gradient_checkpointing, "shard": True}
-
-    def build_policy(self, **options: Any) -> rlkit.Policy:
-        return super().build_policy(**self.model_options() | options)
+        return super().model_settings() | {"lora": lora, "shard": True} | self.values("gradient_checkpointing")
 
     def build_scalar_model(self, name: str) -> rlkit.ScalarModel:
         """A reward model or a critic, to be trained."""
-        return self._load(rlkit.ScalarModel, name, **self.model_options())
+        self.seed_generators()
+        of_another = {} if name == self.model else {"revision": None, "chat_template": None}
+        return rlkit.ScalarModel.from_pretrained(name, **self.model_settings() | of_another)
+
+    def learner_settings(self) -> dict[str, Any]:
+        """For ``Learner``."""
+        schedule = rlkit.training.Schedule(self.lr_scheduler_type, self.warmup_steps, self.max_steps)
+        same = self.values("learning_rate", "weight_decay", "max_grad_norm", "token_budget", "mini_batches", "seed")
+        return same | {"schedule": schedule, "epochs": self.num_iterations}
 
     def build_learner(self, objective: rlkit.objectives.Objective) -> rlkit.Learner:
-        assert self.learning_rate is not None
-        return rlkit.Learner(
-            objective,
-            self.learning_rate,
-            weight_decay=self.weight_decay,
-            schedule=rlkit.training.Schedule(self.lr_scheduler_type, self.warmup_steps, self.max_steps),
-            max_grad_norm=self.max_grad_norm,
-            token_budget=self.token_budget,
-            epochs=self.num_iterations,
-            mini_batches=self.mini_batches,
-            seed=self.seed,
-        )
+        return rlkit.Learner(objective, **self.learner_settings())

@@ -38,12 +38,16 @@ class ModelConfig(BaseConfig, SourceConfig):
         super().__post_init__()
         self.only_with(not os.path.isdir(self.model), "a --model on the hub", "revision")
 
-    def build_policy(self, **options: Any) -> rlkit.Policy:
-        return self._load(rlkit.Policy, self.model, **options)
+    def model_settings(self) -> dict[str, Any]:
+        """For the ``from_pretrained`` of ``model``."""
+        return self.values("device", "dtype", "load_in_4bit") | self.source_options()
 
-    def _load(self, kind: Any, name: str, **options: Any) -> Any:
+    def build_policy(self, **options: Any) -> rlkit.Policy:
+        self.seed_generators()
+        return rlkit.Policy.from_pretrained(self.model, **self.model_settings() | options)
+
+    def seed_generators(self) -> None:
+        """Python's, NumPy's and torch's, from which new weights and users' code may draw."""
         from transformers import set_seed
 
         set_seed(self.seed)
-        options |= self.source_options() if name == self.model else self.values("trust_remote_code")
-        return kind.from_pretrained(name, **self.values("device", "dtype", "load_in_4bit"), **options)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 import rlkit
 from rlkit.cli.config.base import ONCE, BaseConfig
@@ -40,19 +41,11 @@ class RunConfig(BaseConfig):
         if self.output_dir and os.environ.get("RANK", "0") == "0":
             RunFolder(self.output_dir, self.recipe).check(self.resume)
 
+    def run_settings(self) -> dict[str, Any]:
+        """For ``Run``."""
+        saving = self.values("save_steps", "save_minutes", "save_total_limit", "resume", "merge_lora")
+        inputs = {"config": self.as_yaml(), "fixed_inputs": self.fixed_inputs(), "code_files": self.code_files()}
+        return self.values("eval_steps", "report_to", "recipe") | saving | inputs
+
     def build_run(self) -> rlkit.Run:
-        return rlkit.Run(
-            self.output_dir,
-            self.max_steps,
-            eval_steps=self.eval_steps,
-            save_steps=self.save_steps,
-            save_minutes=self.save_minutes,
-            save_total_limit=self.save_total_limit,
-            resume=self.resume,
-            merge_lora=self.merge_lora,
-            report_to=self.report_to,
-            recipe=self.recipe,
-            config=self.as_yaml(),
-            fixed_inputs=self.fixed_inputs(),
-            code_files=self.code_files(),
-        )
+        return rlkit.Run(self.output_dir, self.max_steps, **self.run_settings())
