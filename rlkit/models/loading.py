@@ -43,6 +43,10 @@ def find_file(name: str, file: str, **hub: Any) -> str | None:
     return cached_file(name, file, **quiet, **hub)
 
 
+def is_adapter(name: str, **hub: Any) -> bool:
+    return find_file(name, "adapter_config.json", **hub) is not None
+
+
 def load_tokenizer(name: str | os.PathLike[str], chat_template: str | None = None, **options: Any) -> Any:
     """The model's tokenizer; for an adapter that has none, its base model's. ``options`` are the model's."""
     name, hub = os.fspath(name), hub_options(options)
@@ -62,7 +66,7 @@ def describe(name: str, **options: Any) -> tuple[bool, torch.dtype]:
     """Whether a saved model or adapter gives scores and not tokens, and the dtype that holds its weights exactly."""
     hub = hub_options(options)
     with _explained(name):
-        if find_file(name, "adapter_config.json", **hub):
+        if is_adapter(name, **hub):
             adapter = SavedAdapter(name, **hub)
             scores, dtypes = adapter.scores, adapter.dtypes
         else:
@@ -95,7 +99,7 @@ def load_model(
     trust = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
     bits = options.pop("quantization_config", quantisation.four_bit(dtype) if load_in_4bit else None)
     with _explained(name):
-        base, adapter = name, SavedAdapter(name, **hub) if find_file(name, "adapter_config.json", **hub) else None
+        base, adapter = name, SavedAdapter(name, **hub) if is_adapter(name, **hub) else None
         if adapter:
             _check_adapter(adapter, kind, lora)
             if bits is None and (file := find_file(name, QUANTISATION_FILE, **hub)):
@@ -111,9 +115,13 @@ def load_model(
             options |= {"device_map": {"": device}} | ({} if own else {"quantization_config": bits})
         if kind is AutoModelForCausalLM and _keeps_its_class(config, adapter):
             kind = AutoModelForImageTextToText
-        frozen |= quantised
-        stored = dtype if adapter or lora or frozen else torch.float32
-        model = kind.from_pretrained(base, config=config, dtype=stored, **trust, **hub, **options)
+        options |= {"config": config, "dtype": dtype if adapter or lora or frozen or quantised else torch.float32}
+        model, report = kind.from_pretrained(base, output_loading_info=True, **trust, **hub, **options)
+    if frozen and not adapter and (missing := sorted(report["missing_keys"])):
+        raise InputError(
+            f"{name} has no weights for {missing[0]}, so as a {type(model).__name__} it would score at random."
+        )
+    frozen |= quantised
     # An adapter records this, and may be opened from another folder.
     model.name_or_path = os.path.abspath(base) if os.path.isdir(base) else base
     model.hub_options = hub
@@ -175,12 +183,15 @@ def _read_template(source: str) -> str:
     """A Jinja file, the template itself, or a model whose template to take."""
     if "{{" in source or "{%" in source:
         return source
-    if os.path.isfile(source):
-        return Path(source).read_text("utf-8-sig")
     try:
-        template = AutoTokenizer.from_pretrained(source, trust_remote_code=False).chat_template
+        is_file = os.path.isfile(source) or source.endswith(".jinja")
+        template = (
+            Path(source).read_text("utf-8-sig")
+            if is_file
+            else AutoTokenizer.from_pretrained(source, trust_remote_code=False).chat_template
+        )
     except (OSError, ValueError) as error:
-        raise InputError(f'The chat template "{source}" is neither a file nor a model. {error}') from error
+        raise InputError(f'The chat template "{source}" is neither a UTF-8 file nor a model. {error}') from error
     if not template:
         raise InputError(f"{source} has no chat template.")
     return template

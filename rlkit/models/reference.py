@@ -15,7 +15,7 @@ from rlkit.distributed import sharding
 from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.policy import Policy
 from rlkit.models.saved_names import present_names
-from rlkit.models.weights.twin import twin
+from rlkit.models.weights.twin import twin_with
 
 
 class Reference:
@@ -34,10 +34,7 @@ class Reference:
         self._policy = policy
         if sharding.is_sharded(policy.backbone):
             return
-        copies = {id(weight): self._weights[name] for name, weight in trained.items()}
-        model = twin(policy.causal_lm, checkpointing=False)
-        for module in model.modules():
-            module._parameters = {name: copies.get(id(weight), weight) for name, weight in module._parameters.items()}
+        model = twin_with(policy.causal_lm, {weight: self._weights[name] for name, weight in trained.items()})
         self._policy = Policy(model, dtype=policy.dtype)
 
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:

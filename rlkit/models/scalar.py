@@ -17,6 +17,7 @@ from rlkit.errors import InputError
 from rlkit.models import lora as adapters
 from rlkit.models.forward.backbone import Backbone, States
 from rlkit.models.pretrained import Pretrained
+from rlkit.models.weights.twin import twin_with
 
 
 class ScalarModel(Pretrained):
@@ -38,6 +39,16 @@ class ScalarModel(Pretrained):
                 "Load a language model with ScalarModel.from_pretrained, which gives it such a head."
             )
         self.backbone = Backbone(classifier.base_model, self.weights)
+
+    @classmethod
+    def frozen(cls, model: Any) -> ScalarModel | None:
+        """One that only scores, and leaves ``model`` as it is. ``None`` for an encoder, or a ``forward`` of its own."""
+        model = adapters.unwrap(model)
+        if not (hasattr(model, "score") and type(model).forward.__module__.startswith("transformers.")):
+            return None
+        return cls(
+            twin_with(model, {w: nn.Parameter(w.detach(), False) for w in model.parameters() if w.requires_grad})
+        )
 
     @property
     def head(self) -> nn.Module:

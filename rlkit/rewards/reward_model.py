@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +15,7 @@ class RewardModel:
     """Scores prompt and completion together with the model's one logit.
 
     Messages go through the reward model's own chat template. A text over ``max_length`` tokens gets ``None``.
+    A causal model is run as a ``ScalarModel``, so a group's prompt is computed once.
 
     Args:
         model: An ``AutoModelForSequenceClassification`` with one label.
@@ -30,26 +30,27 @@ class RewardModel:
         self.model, self.tokenizer, self.batch_size = model.eval(), tokenizer, batch_size
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", tokenizer.model_max_length)
         self.max_length = max_length or min(positions, tokenizer.model_max_length)
+        from rlkit.models import ScalarModel
+
+        self._causal = ScalarModel.frozen(model)
+        if self._causal is not None and not self._causal.backbone.fast:  # Padding may reach such a model's tokens.
+            self.batch_size = 1
         self.__name__ = "reward_model"
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> RewardModel:
         """Load from a folder or the hub, onto a GPU where there is one. ``options`` go to the constructor."""
         import torch
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+        from transformers import AutoModelForSequenceClassification
 
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            model, report = AutoModelForSequenceClassification.from_pretrained(
-                name, dtype=torch.float32 if device == "cpu" else "auto", output_loading_info=True
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot load the reward model {name}: {error}") from error
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"{name} has no weights for {missing[0]}, so it would score at random. Use a reward model."
-            )
-        return cls(model.to(device), AutoTokenizer.from_pretrained(name), **options)
+        from rlkit.models.loading import is_adapter, load_model, load_tokenizer
+        from rlkit.models.machine import choose_device, choose_dtype
+
+        place, name = choose_device(device or "auto"), os.fspath(name)
+        dtype = torch.float32 if place.type == "cpu" else choose_dtype("auto", place)
+        labels = {"num_labels": 1} if is_adapter(name) else {}
+        model = load_model(AutoModelForSequenceClassification, name, place, dtype, frozen=True, **labels)
+        return cls(model, load_tokenizer(name), **options)
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Completion], **kwargs: Any) -> list[float | None]:
         renderer = Renderer(self.tokenizer)  # Not kept, so that the reward can be pickled.
@@ -77,18 +78,13 @@ class RewardModel:
     def _score(self, texts: list[list[int]]) -> list[float]:
         import torch
 
-        # transformers reads the score at the last token that is not the pad id, so it would skip an EOS that is
-        # also the pad. Padding with an id on which no text ends puts the score on each text's last token.
-        config, ends = self.model.config.get_text_config(), {ids[-1] for ids in texts}
-        own = getattr(config, "pad_token_id", None)
-        pad = next(i for i in itertools.chain([own], itertools.count()) if i is not None and i >= 0 and i not in ends)
-        lengths = torch.tensor([len(ids) for ids in texts], device=self.model.device)
-        width = max(map(len, texts))
-        input_ids = torch.tensor([ids + [pad] * (width - len(ids)) for ids in texts], device=self.model.device)
-        mask = torch.arange(width, device=self.model.device) < lengths[:, None]
-        config.pad_token_id = pad
-        try:
-            with torch.inference_mode():
-                return self.model(input_ids=input_ids, attention_mask=mask.long()).logits[:, 0].float().tolist()
-        finally:
-            config.pad_token_id = own
+        from rlkit.data import from_rows
+
+        batch = from_rows([{"tokens": {"id": ids, "sampled": [False] * len(ids)}} for ids in texts])
+        with torch.no_grad():
+            if self._causal is not None:
+                return self._causal(batch).tolist()
+            ids, pad = batch["tokens", "id"], getattr(self.model.config.get_text_config(), "pad_token_id", None)
+            mask, device = torch.arange(ids.shape[1]) < batch["length"][:, None], self.model.device
+            inputs = {"input_ids": ids.where(mask, pad or 0).to(device), "attention_mask": mask.long().to(device)}
+            return self.model(**inputs).logits[:, 0].float().tolist()

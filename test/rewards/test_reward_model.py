@@ -62,3 +62,14 @@ def test_a_model_that_is_no_reward_model_is_refused(tokenizer, tmp_path):
         RewardModel.from_pretrained(tmp_path, device="cpu")
     with pytest.raises(InputError, match="one output"):
         RewardModel(classifier(num_labels=2), tokenizer)
+
+
+def test_a_saved_adapter_scores_as_under_peft(tokenizer, tmp_path):
+    peft = pytest.importorskip("peft")
+    classifier().save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    scores = RewardModel.from_pretrained(tmp_path / "adapter", device="cpu")(["a "] * 4, TEXTS)
+    assert scores == pytest.approx([model(ids("a " + text)).logits.item() for text in TEXTS], abs=1e-4)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import copy
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -71,6 +71,15 @@ def twin(
         return new
 
     return build(model)
+
+
+def twin_with(model: nn.Module, weights: Mapping[Tensor, Tensor]) -> Any:
+    """A twin without a backward pass, in which each key of ``weights`` is replaced by its value."""
+
+    def replace(module: Any) -> None:
+        module._parameters = {name: weights.get(weight, weight) for name, weight in module._parameters.items()}
+
+    return twin(model, replace, checkpointing=False)
 
 
 def _rebound(value: Any, copies: dict[int, nn.Module], depth: int = _MOST_WRAPPERS) -> Any:
