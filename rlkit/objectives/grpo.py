@@ -32,6 +32,7 @@ class GRPOLoss(OnlineObjective):
     """
 
     in_keys: Sequence[Key] = (("tokens", "advantage"),)
+    splits_episodes = True
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class GRPOLoss(OnlineObjective):
         if ratio not in ("token", "sequence"):
             raise InputError(f'The ratio is "token" or "sequence", not {ratio!r}.')
         self.ratio, self.trust_region = ratio, trust_region or Clip()
+        self.splits_episodes &= ratio == "token"
 
     @classmethod
     def dapo(cls, policy: Policy, **settings: Any) -> Self:

@@ -33,11 +33,19 @@ class Objective(LossModule):
         aggregation: How much each token weighs.
 
     Attributes:
-        unit: Rows with the same value of this key are never parted.
+        unit: Rows with the same value of this key are never parted, unless ``splits_episodes``.
+        splits_episodes: Whether no row's loss or metrics depend on another's, so that an episode's rows may go in
+            different passes. A subclass with its own ``losses`` or ``terms`` has to say so itself.
     """
 
     in_keys: Sequence[Key] = ()
     unit = "episode"
+    splits_episodes = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if vars(cls).keys() & {"forward", "losses", "terms", "unit"} and "splits_episodes" not in vars(cls):
+            cls.splits_episodes = False
 
     def __init__(self, model: Any, aggregation: Aggregation | None = None) -> None:
         super().__init__()
@@ -73,6 +81,11 @@ class Objective(LossModule):
     def needs_gradient(self, batch: TensorDict) -> Tensor:
         """``[N]``, for a weighed batch: false where a row's gradient is sure to be 0, and needs no backward pass."""
         return batch["loss_weight"] != 0
+
+    @property
+    def pass_unit(self) -> str | None:
+        """The key whose rows must share a pass, if there is one."""
+        return None if self.splits_episodes else self.unit
 
     def learning_rows(self, batch: TensorDict) -> Tensor:
         """``needs_gradient``, for whole units."""

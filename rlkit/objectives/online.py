@@ -54,6 +54,8 @@ class OnlineObjective(Objective):
         router_aux_loss_coef: The weight of a mixture of experts' load-balancing loss.
     """
 
+    splits_episodes = True
+
     def __init__(
         self,
         policy: Policy,
@@ -69,6 +71,8 @@ class OnlineObjective(Objective):
         self.correction, self.beta = correction, beta
         self.entropy_coef, self.router_aux_loss_coef = entropy_coef, router_aux_loss_coef
         self._top_k = experts_per_token(policy.causal_lm) if router_aux_loss_coef else 0
+        if router_aux_loss_coef:  # Its load is the episode's.
+            self.splits_episodes = False
         if beta:
             self.in_keys = (*self.in_keys, ("tokens", "ref_log_prob"))
 
@@ -111,7 +115,9 @@ class OnlineObjective(Objective):
         if batch.get(("tokens", "old_log_prob"), None) is None:
             # In the passes that the update will make: in bfloat16, any others would give a ratio that is not 1.
             backbone, learns = self.model.backbone, self.learning_rows(batch)
-            old = score_rows(lambda x: [self._score(x).log_prob], batch, backbone, token_budget, 1, self.unit, learns)
+            old = score_rows(
+                lambda x: [self._score(x).log_prob], batch, backbone, token_budget, 1, self.pass_unit, learns
+            )
             batch["tokens", "old_log_prob"] = old[0]
         return batch
 

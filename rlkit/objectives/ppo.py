@@ -30,6 +30,7 @@ class PPOLoss(GRPOLoss):
     """
 
     in_keys = (("tokens", "value"), ("tokens", "value_target"), ("tokens", "advantage"))
+    splits_episodes = True
 
     def __init__(
         self,

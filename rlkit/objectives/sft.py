@@ -15,6 +15,8 @@ class SFTLoss(Objective):
     It is taken at temperature 1 and over the whole vocabulary, however the rows were drawn.
     """
 
+    splits_episodes = True
+
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         plain = batch.exclude("temperature", "sampling").set("temperature", torch.ones_like(batch["temperature"]))
         scores = self.model(plain)

@@ -246,5 +246,5 @@ class Learner:
         # Rows without a gradient are still scored, so that the metrics cover the whole batch.
         with torch.enable_grad():
             learns = self.objective.learning_rows(batch)
-            for_each_pass(work, batch, backbones, self.token_budget, self.objective.unit, learns)
+            for_each_pass(work, batch, backbones, self.token_budget, self.objective.pass_unit, learns)
         return totals.values(over_ranks=True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_model, tiny_policy
 
-from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, Policy, RunError
+from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, Policy, RunError, SFTLoss
 from rlkit.data import from_rows
 from rlkit.data.storage import load_state, save_state
 from rlkit.objectives import Constant, SequenceMean, TokenMean
@@ -189,3 +189,27 @@ def test_a_gpu_that_really_runs_out_of_memory_gives_the_same_gradient(caplog):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "Out of memory" in caplog.text
     assert relative_error(got, expected) < 1e-3
+
+
+class OwnTerms(GRPOLoss):
+    def terms(self, run):
+        return super().terms(run)
+
+
+@pytest.mark.parametrize(
+    ("make", "passes"),
+    [(GRPOLoss, 20), (SFTLoss, 20), (GRPOLoss.gspo, 1), (OwnTerms, 1)],
+    ids=["grpo", "sft", "gspo", "own"],
+)
+def test_an_episode_of_many_rows_is_split_over_passes_where_the_loss_allows_it(make, passes):
+    tokens = {"sampled": [False] + [True] * 49, "advantage": [1.0] * 50}
+    batch = from_rows([{"tokens": tokens | {"id": range(i, i + 50)}, "episode": 0, "part": i} for i in range(20)])
+    policy, sizes, got = tiny_policy(), [], []
+    loss = make(policy)
+    expected = gradient(policy, loss(batch)["loss_objective"])
+    policy.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    learner = Learner(loss, token_budget=60, max_grad_norm=None)
+    learner.optimizer.register_step_pre_hook(lambda *_: got.append(gradient(policy)))
+    learner.step(batch)
+    assert sizes == [20 // passes] * passes
+    assert relative_error(got[0], expected) < 1e-4

@@ -35,7 +35,11 @@ class MicroBatch(NamedTuple):
 
 
 def micro_batches(
-    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode", trunks: bool = False
+    batch: TensorDict,
+    backbone: Backbone,
+    token_budget: int | None = None,
+    unit: str | None = None,
+    trunks: bool = False,
 ) -> Iterator[MicroBatch]:
     """The passes that ``plan_micro_batches`` makes of a batch; with ``trunks``, those that ``plan_trunks`` finds."""
     if not len(batch):
@@ -67,20 +71,20 @@ def default_token_budget(backbone: Backbone, batch: TensorDict, trunks: bool) ->
 
 
 def plan_micro_batches(
-    batch: TensorDict, token_budget: int, *, unit: str = "episode", shared: bool = True
+    batch: TensorDict, token_budget: int, *, unit: str | None = None, shared: bool = True
 ) -> list[list[int]]:
     """The row numbers of each micro-batch.
 
     Args:
         batch: The rows.
         token_budget: The most tokens to hold in one pass. A unit that is larger gets a pass to itself.
-        unit: Rows with the same value of this key stay together.
+        unit: Rows with the same value of this key stay together. Without one, any rows may part.
         shared: Whether a common prefix counts once. If not, padding counts.
     """
     ids = batch["tokens", "id"].cpu().numpy()
     rows = [row[:length] for row, length in zip(ids, batch["length"].tolist(), strict=True)]
     members: dict[int, list[int]] = {}
-    keys = batch[unit].tolist()
+    keys = batch[unit].tolist() if unit else range(len(rows))
     for i in sorted(range(len(rows)), key=lambda i: rows[i].tobytes() if shared else len(rows[i])):
         members.setdefault(keys[i], []).append(i)
     units = list(members.values())

@@ -20,7 +20,11 @@ from rlkit.models.forward.micro_batches import MicroBatch, micro_batches
 
 
 def own_passes(
-    batch: TensorDict, backbone: Backbone, token_budget: int | None = None, unit: str = "episode", learns: bool = False
+    batch: TensorDict,
+    backbone: Backbone,
+    token_budget: int | None = None,
+    unit: str | None = None,
+    learns: bool = False,
 ) -> Iterator[MicroBatch]:
     """As ``micro_batches``; for a sharded model, this rank's share of them.
 
@@ -32,11 +36,12 @@ def own_passes(
         return
     if backbone.rope_limit and batch["length"].max() > backbone.rope_limit:  # Each row would be a pass of its own.
         raise InputError(f"On several ranks, this model's rows may have at most {backbone.rope_limit} tokens.")
-    own = own_rows(batch, unit)
+    own = own_rows(batch, unit or "episode")
     passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
     missing = max(ranks.gather(len(passes))) - len(passes)
     yield from (MicroBatch(own[rows], part) for rows, part, _ in passes)
-    yield from [MicroBatch(None, trim(batch[batch[unit] == batch[unit][batch["length"].argmin()]]))] * missing
+    keys = batch[unit] if unit else torch.arange(len(batch))
+    yield from [MicroBatch(None, trim(batch[keys == keys[batch["length"].argmin()]]))] * missing
 
 
 def for_each_pass(
@@ -44,7 +49,7 @@ def for_each_pass(
     batch: TensorDict,
     backbones: Sequence[Backbone],
     token_budget: int | None = None,
-    unit: str = "episode",
+    unit: str | None = None,
     learns: Tensor | None = None,
 ) -> None:
     """Call ``work`` with the row numbers and the rows of each of ``own_passes``, which the first backbone plans.
@@ -77,7 +82,7 @@ def score_rows(
     backbone: Backbone,
     token_budget: int | None = None,
     outputs: int = 1,
-    unit: str = "episode",
+    unit: str | None = None,
     learns: Tensor | None = None,
 ) -> Tensor:
     """``[outputs, N, T]`` on the batch's device: ``score`` of each micro-batch, whichever rank computed it."""
