@@ -15,6 +15,7 @@ from rlkit.chat.reasoning import CLOSE, OPEN, inline_reasoning, split_reasoning
 from rlkit.chat.template import HERMES, NAME, Template, assistant
 from rlkit.chat.turns import TurnFormat
 from rlkit.errors import InputError
+from rlkit.model_input import ModelInput
 
 _CONTEXT = 64
 """Characters that are enough to show how a text is tokenised after them."""
@@ -41,6 +42,11 @@ class Context:
     opened: str
     plain: bool
     extends: bool = False
+
+    @property
+    def input(self) -> ModelInput:
+        """``ids``, as the model's input."""
+        return ModelInput(self.ids)
 
 
 class Renderer:

@@ -1,10 +1,10 @@
-"""Turns messages into batches."""
+"""Which episodes make a batch."""
 
 from rlkit.collectors.async_collector import AsyncCollector
 from rlkit.collectors.collector import Collector
 from rlkit.collectors.conversation_collector import ConversationCollector
-from rlkit.collectors.conversations import Conversations
 from rlkit.collectors.ray.collector import RayCollector
-from rlkit.collectors.rollout import Rollout
+from rlkit.episodes import RolloutSettings as Rollout
+from rlkit.tasks.conversations import Conversations
 
 __all__ = ["AsyncCollector", "Collector", "ConversationCollector", "Conversations", "RayCollector", "Rollout"]

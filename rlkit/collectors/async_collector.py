@@ -18,13 +18,13 @@ from tensordict import TensorDict
 from rlkit import background
 from rlkit.collectors.backlog import Backlog
 from rlkit.collectors.collector import Collector
-from rlkit.collectors.group import Group
-from rlkit.collectors.player import Player, expect_engine
 from rlkit.collectors.shared_engine import SharedEngine
 from rlkit.distributed import ranks
 from rlkit.engines import Engine, Generation, Request
-from rlkit.envs import TaskSource
+from rlkit.episodes import EpisodeRunner, Group
+from rlkit.episodes.runner import expect_engine
 from rlkit.errors import InputError, RunError
+from rlkit.tasks import TaskSource
 
 
 class AsyncCollector(Collector):
@@ -55,9 +55,9 @@ class AsyncCollector(Collector):
             )
         expect_engine(engine)
         self.max_staleness = max_staleness
-        self._engine, self._turn = engine, _Turn(timeout)
+        self._engine, self._lock = engine, _PriorityLock(timeout)
         self._answers: dict[Request, Generation] = {}
-        super().__init__(tasks, SharedEngine(engine, self._answers, self._turn), prompts_per_step, **settings)
+        super().__init__(tasks, SharedEngine(engine, self._answers, self._lock), prompts_per_step, **settings)
         engine.follows = False
         self._backlog = Backlog(prompts_per_step, max_staleness)
         self._arrivals: list[Group] = []
@@ -65,7 +65,7 @@ class AsyncCollector(Collector):
         self._metrics: dict[str, float] = {}
         self._idle, self._idle_since = 0.0, math.inf
         self._has_work = threading.Event()
-        self._news: Future[None] = Future()
+        self._wakeup: Future[None] = Future()
         self._closed = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="rlkit-collector", daemon=True)
@@ -94,8 +94,8 @@ class AsyncCollector(Collector):
         return super().metrics | self._metrics
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self._turn:
-            self.player.cancel()
+        with self._lock:
+            self.runner.cancel()
             self._backlog, self._arrivals, self._versions = Backlog(self.prompts_per_step, self.max_staleness), [], []
         super().load_state_dict(state)
 
@@ -106,27 +106,27 @@ class AsyncCollector(Collector):
         self._closed = True
         self._has_work.set()
         try:
-            self._thread.join(min(self._turn.timeout, 30))
+            self._thread.join(min(self._lock.timeout, 30))
             if not self._thread.is_alive():
-                self.player.cancel()
+                self.runner.cancel()
                 background.wait([], 0)  # The envs that the thread asked to have closed.
         finally:
             self._engine.close()
 
-    def _make_player(self) -> Player:
+    def _make_runner(self) -> EpisodeRunner:
         view = SharedEngine(self._engine, self._answers)
         view.follows = False
-        return Player(view, self.rollout)
+        return EpisodeRunner(view, self.settings)
 
-    def _play(self, count: int) -> list[Group]:
+    def _collect(self, count: int) -> list[Group]:
         step = self.trainer_state.global_step
         ranks.on_each(self._check)
-        with self._turn:
+        with self._lock:
             self._engine.sync()
             for _ in range(self._backlog.room(count)):
                 task = self._draw()
-                if task.id % ranks.count() == ranks.index():  # Ranks share the play, and keep the same backlog.
-                    self.player.start(task)
+                if task.id % ranks.count() == ranks.index():  # Ranks share the episodes, and keep the same backlog.
+                    self.runner.start(task)
                 self._backlog.start(task.id, step)
             self._idle += max(0.0, time.perf_counter() - self._idle_since)
             self._idle_since = math.inf
@@ -136,13 +136,13 @@ class AsyncCollector(Collector):
                 self._backlog.finish(group)
             if groups := self._backlog.take(count, step):
                 return groups
-            background.wait([self._news], 1.0 if ranks.count() == 1 else 0.02)
-            if not self._news.done():
-                with self._turn:  # This times out if the thread hangs.
+            background.wait([self._wakeup], 1.0 if ranks.count() == 1 else 0.02)
+            if not self._wakeup.done():
+                with self._lock:  # This times out if the thread hangs.
                     pass
 
     def _take_arrivals(self) -> list[Group]:
-        self._news = Future()
+        self._wakeup = Future()
         self._check()
         return [self._arrivals.pop() for _ in range(len(self._arrivals))]
 
@@ -152,9 +152,9 @@ class AsyncCollector(Collector):
         if self._closed:
             raise RunError("The collector is closed.")
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         with contextlib.suppress(InvalidStateError):
-            self._news.set_result(None)
+            self._wakeup.set_result(None)
 
     def _run(self) -> None:
         background.leave_calls_to_main()
@@ -162,29 +162,29 @@ class AsyncCollector(Collector):
             if (device := self.engine.policy.device).type == "cuda":
                 torch.cuda.set_device(device)
             while self._has_work.wait() and not self._closed:
-                with self._turn.patiently():
-                    if groups := self.player.poll():
+                with self._lock.low_priority():
+                    if groups := self.runner.poll():
                         self._arrivals.extend(groups)
-                        self._tell()
-                    if not self.player.open:
+                        self._notify()
+                    if not self.runner.open:
                         self._idle_since = time.perf_counter()
                         self._has_work.clear()
                 if self._closed:  # It may have been set just before the event was cleared.
                     return
         except BaseException as error:
             self._error = error
-            self._tell()
+            self._notify()
 
 
-class _Turn:
+class _PriorityLock:
     """A lock that the learner's thread gets next. With a plain one, the busy thread would take it again at once."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._lock, self._door = threading.Lock(), threading.Lock()
+        self._lock, self._gate = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> None:
-        with self._door:
+        with self._gate:
             if not self._lock.acquire(timeout=self.timeout):
                 raise RunError(
                     f"The engine has not ended a step in {self.timeout:g} s, so it can take no new weights. "
@@ -195,9 +195,9 @@ class _Turn:
         self._lock.release()
 
     @contextlib.contextmanager
-    def patiently(self) -> Iterator[None]:
+    def low_priority(self) -> Iterator[None]:
         """For the background: after the learner, and without a time limit."""
-        with self._door:
+        with self._gate:
             pass
         with self._lock:
             yield

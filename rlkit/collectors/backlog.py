@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rlkit.collectors.group import Group
+from rlkit.episodes import Group
 
 
 class Backlog:

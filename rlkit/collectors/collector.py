@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import copy
+import itertools
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 from tensordict import TensorDict
 
-from rlkit.collectors.group import Group
-from rlkit.collectors.player import Player
-from rlkit.collectors.rollout import make_rollout
-from rlkit.collectors.tally import Tally
 from rlkit.data import from_rows
 from rlkit.engines import Engine
-from rlkit.envs import Task, TaskSource
+from rlkit.episodes import EpisodeRunner, Group
+from rlkit.episodes.failures import FailureMonitor
+from rlkit.episodes.settings import make_settings
 from rlkit.errors import InputError, expect
+from rlkit.tasks import Task, TaskSource, report_rewards
+
+
+class _Draw(NamedTuple):
+    """A task as its source gave it, and the source's state just before."""
+
+    task: Task
+    position: dict[str, Any]
 
 
 class Collector:
     """An endless iterator of batches, each of ``prompts_per_step`` whole groups, ordered by id.
 
     Args:
-        tasks: Where the prompts, envs and rewards come from.
+        tasks: Where the prompts, envs and rewards come from. If it has ``observe``, it hears how each task went.
         engine: Samples the turns.
         prompts_per_step: Groups in a batch. A task whose prompt is too long is replaced by the next.
         refills: Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal.
             If that does not fill the batch, such groups do.
-        settings: The fields of ``Rollout`` and of ``Sampling``: ``num_generations``, ``max_completion_length``,
+        settings: The fields of ``RolloutSettings`` and of ``Sampling``: ``num_generations``, ``max_completion_length``,
             ``temperature``, ``seed`` and the rest.
     """
 
@@ -38,20 +47,21 @@ class Collector:
                 f"prompts_per_step must be above 0 and refills 0 or more, not {prompts_per_step} and {refills}."
             )
         self.tasks, self.engine, self.prompts_per_step, self.refills = tasks, engine, prompts_per_step, refills
-        self.rollout = make_rollout(**settings)
-        self.player = self._make_player()
-        self.trainer_state = self.player.trainer_state
-        self.tally = Tally()
-        self._undelivered: dict[int, dict[str, Any]] = {}
-        self._again: list[Task] = []
-        self._spent: list[int] = []
+        self.settings = make_settings(**settings)
+        self.runner = self._make_runner()
+        self.trainer_state = self.runner.trainer_state
+        self.failures = FailureMonitor()
+        self._undelivered: dict[int, _Draw] = {}
+        self._again: list[int] = []
+        self._next_id = 0
+        self._finished: list[Group] = []
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> TensorDict:
-        self.tally.new_batch()
-        self._spent.clear()
+        self.failures.new_batch()
+        self._finished.clear()
         kept: list[Group] = []
         flat: list[Group] = []
         for _ in range(1 + self.refills):
@@ -59,36 +69,44 @@ class Collector:
                 (kept if group.has_spread or not self.refills else flat).append(group)
         self.engine.rest()
         if self.refills:
-            self.tally.counts["prompts/replaced"] = len(kept) + len(flat) - self.prompts_per_step
+            self.failures.counts["prompts/replaced"] = len(kept) + len(flat) - self.prompts_per_step
         groups = sorted((kept + flat)[: self.prompts_per_step], key=lambda group: group.id)
         batch = from_rows([row for group in groups for row in group.rows])
-        for number in self._spent:
-            self._undelivered.pop(number, None)
+        # Only now, so that a state saved after a failed step has no task both heard of and still to be run.
+        for group in sorted(self._finished, key=lambda group: group.id):
+            report_rewards(self.tasks, self._undelivered.pop(group.id).task, group.rewards)
         self.trainer_state.global_step += 1
         return batch
 
     @property
     def metrics(self) -> dict[str, float]:
         """What the latest batch does not show itself: skipped prompts, failed calls and missing scores."""
-        return dict(self.tally.counts)
+        return dict(self.failures.counts)
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the tasks, and that of each task which was drawn and is not yet in a batch."""
-        undelivered = list(self._undelivered.values())
-        return {"tasks": self.tasks.state_dict(), "undelivered": undelivered, "steps": self.trainer_state.global_step}
+        return {
+            "tasks": self.tasks.state_dict(),
+            "undelivered": [draw.position for draw in self._undelivered.values()],
+            "undelivered_ids": list(self._undelivered),
+            "next_id": self._next_id,
+            "steps": self.trainer_state.global_step,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take the state of any kind of collector. Its undelivered tasks are played first, from their start."""
-        self._undelivered, self._again = {}, []
-        for position in state["undelivered"]:
+        """Take the state of any kind of collector. Its undelivered tasks are run first, from their start."""
+        state, self._undelivered, self._again = copy.deepcopy(state), {}, []
+        # In a state without ids, tasks keep their own.
+        for position, number in itertools.zip_longest(state["undelivered"], state.get("undelivered_ids", ())):
             self.tasks.load_state_dict(position)
-            self._again.append(self._draw_new())
+            self._again.append(self._draw_new(number or 0))
+        self._next_id = state.get("next_id", max(self._again, default=-1) + 1)
         self.tasks.load_state_dict(state["tasks"])
         self.trainer_state.global_step = state["steps"]
 
     def close(self) -> None:
         """Drop the open episodes, and close the engine."""
-        self.player.cancel()
+        self.runner.cancel()
         self.engine.close()
 
     def __enter__(self) -> Self:
@@ -101,23 +119,30 @@ class Collector:
         """``count`` groups that have rows."""
         groups: list[Group] = []
         while len(groups) < count:
-            played = self._play(count - len(groups))
-            self.tally.add(played)
-            self._spent += [group.id for group in played]
-            groups += [group for group in played if group.rows and not group.failures.keys() & self.tally.unproven]
+            ended = self._collect(count - len(groups))
+            self.failures.add(ended)
+            self._finished += ended
+            groups += [group for group in ended if group.rows and not group.failures.keys() & self.failures.unproven]
         return groups
 
-    def _play(self, count: int) -> list[Group]:
-        return self.player.play([self._draw() for _ in range(count)])
+    def _collect(self, count: int) -> list[Group]:
+        return self.runner.run([self._draw() for _ in range(count)])
 
     def _draw(self) -> Task:
-        return self._again.pop(0) if self._again else self._draw_new()
+        """The next task, under an id that no other has had. The id also names the random streams of its samples."""
+        if self._again:
+            number = self._again.pop(0)
+        else:
+            number = self._draw_new(self._next_id)
+            self._next_id = number + 1
+        task = self._undelivered[number].task
+        return task if task.id == number else replace(task, id=number)
 
-    def _draw_new(self) -> Task:
-        position = self.tasks.state_dict()
+    def _draw_new(self, least_id: int) -> int:
+        position = copy.deepcopy(self.tasks.state_dict())
         task = self.tasks.draw()
-        self._undelivered[task.id] = position
-        return task
+        self._undelivered[number := max(task.id, least_id)] = _Draw(task, position)
+        return number
 
-    def _make_player(self) -> Player:
-        return Player(self.engine, self.rollout)
+    def _make_runner(self) -> EpisodeRunner:
+        return EpisodeRunner(self.engine, self.settings)

@@ -6,16 +6,17 @@ import itertools
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from tensordict import TensorDict
 
 from rlkit.chat import Renderer, as_messages
-from rlkit.collectors.conversations import Conversation, Conversations, is_trained
-from rlkit.collectors.transcript import Tokens, Transcript
 from rlkit.data import from_rows
-from rlkit.envs import Message, Prompt
+from rlkit.episodes import Session, Trace, to_rows
 from rlkit.errors import InputError, expect
+from rlkit.tasks import Message, Prompt
+from rlkit.tasks.conversations import Conversation, Conversations, is_trained
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class ConversationCollector:
         self.metrics = {"prompts/skipped": 0.0}
         self._too_long = ""
         for example in conversations.examples:  # What the template cannot show stops the run now.
-            self._sides(example)
+            self._unchecked_rows(example)
 
     def __iter__(self) -> Self:
         return self
@@ -115,46 +116,48 @@ class ConversationCollector:
 
     def _rows(self, one: Conversation) -> list[dict[str, Any]]:
         """Empty if it is too long."""
-        sides = self._sides(one)
-        length = max(len(tokens["id"]) for side in sides for tokens in side)
+        rows = self._unchecked_rows(one)
+        length = _longest(rows)
         if self.max_length and length > self.max_length:
             known = bool(self._too_long)
-            self._too_long = f"{one.origin} has {length} tokens, and the limit is {self.max_length}"
+            self._too_long = f"{one.task.origin} has {length} tokens, and the limit is {self.max_length}"
             if not known:
                 logger.warning("%s. Such conversations are skipped, and counted in prompts/skipped.", self._too_long)
             self.metrics["prompts/skipped"] += 1
             return []
+        return rows
+
+    def _unchecked_rows(self, one: Conversation) -> list[dict[str, Any]]:
+        try:
+            sides = self._whole(one) if self.whole_texts else [self._replayed(one, side) for side in one.completions]
+        except InputError as error:
+            raise InputError(f"{one.task.origin}: {error}") from None
         return [
-            {"tokens": tokens, "group": one.id, "episode": one.id * len(sides) + i, "part": part}
+            row
+            | {"group": one.task.id, "episode": one.task.id * len(sides) + i}
             | ({"reward": 1.0 - i} if self.conversations.pairs else {})
             for i, side in enumerate(sides)
-            for part, tokens in enumerate(side)
+            for row in side
         ]
 
-    def _sides(self, one: Conversation) -> list[list[Tokens]]:
-        try:
-            return self._whole(one) if self.whole_texts else [self._played(one, side) for side in one.completions]
-        except InputError as error:
-            raise InputError(f"{one.origin}: {error}") from None
-
-    def _played(self, one: Conversation, completion: Prompt) -> list[Tokens]:
+    def _replayed(self, one: Conversation, completion: Prompt) -> list[dict[str, Any]]:
         """Each turn gets the context that it would be sampled in: one row, unless the template rewrites turns."""
-        renderer = self._raw_renderer if one.raw else self._renderer
-        transcript = Transcript(renderer, one.prompt, one.system_prompt or self.system_prompt, one.tools)
-        turns = renderer.template.one_call_a_turn(_as_reply(completion))
+        task = replace(one.task, system_prompt=one.task.system_prompt or self.system_prompt)
+        session = Session(Trace(task), self._raw_renderer if one.raw else self._renderer)
+        turns = session.renderer.template.one_call_a_turn(_as_reply(completion))
         while not is_trained(turns[-1]):
             turns.pop()
-        for is_reply, run in itertools.groupby(turns, lambda message: message["role"] == "assistant"):
-            messages = list(run)
-            if not is_reply:
-                transcript.add_messages(messages)
-            elif len(messages) > 1:
+        history: Any = one.prompt
+        for before, message in itertools.pairwise([{"role": None}, *turns]):
+            if message["role"] != "assistant":
+                history.append(message)
+            elif before["role"] == "assistant":
                 raise InputError("two assistant messages follow each other. Join them into one.")
             else:
-                transcript.add_stored(messages[0], is_trained(messages[0]))
-        return transcript.token_rows()
+                history = session.add_stored(history, message, task.tools, is_trained(message)).history
+        return to_rows(session.trace)
 
-    def _whole(self, one: Conversation) -> list[list[Tokens]]:
+    def _whole(self, one: Conversation) -> list[list[dict[str, Any]]]:
         """``sampled`` marks where the sides differ."""
         renderer = self._renderer
         texts = [
@@ -164,7 +167,7 @@ class ConversationCollector:
             for completion in one.completions
         ]
         start = max(1, len(os.path.commonprefix(texts)))  # type: ignore[arg-type]  # noqa: RUF071
-        return [[{"id": ids, "sampled": [i >= start for i in range(len(ids))]}] for ids in texts]
+        return [[{"tokens": {"id": ids, "sampled": [i >= start for i in range(len(ids))]}}] for ids in texts]
 
 
 def _as_reply(completion: Prompt) -> list[Message]:

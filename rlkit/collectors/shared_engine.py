@@ -17,19 +17,19 @@ class SharedEngine(Engine):
     Args:
         engine: Does the work. A view that follows its policy syncs it.
         answers: The same dict for all views. It holds what one has stepped to its end for another.
-        turn: Held while the engine is used. A view that has to wait for its turn makes several steps in it.
+        lock: Held while the engine is used. A view that has to wait for it makes several steps each time.
     """
 
     def __init__(
         self,
         engine: Engine,
         answers: dict[Request, Generation],
-        turn: contextlib.AbstractContextManager[None] | None = None,
+        lock: contextlib.AbstractContextManager[None] | None = None,
     ) -> None:
         super().__init__(engine.policy)
         self.context_length = engine.context_length
-        self._engine, self._answers, self._turn = engine, answers, turn or contextlib.nullcontext()
-        self._seconds = 0.0 if turn is None else 0.1
+        self._engine, self._answers, self._lock = engine, answers, lock or contextlib.nullcontext()
+        self._seconds = 0.0 if lock is None else 0.1
         self._unsent: deque[Request] = deque()
         self._own: set[Request] = set()
 
@@ -37,7 +37,7 @@ class SharedEngine(Engine):
         if request in self._unsent:
             self._unsent.remove(request)
             return
-        with self._turn:
+        with self._lock:
             self._own.discard(request)
             if self._answers.pop(request, None) is None:
                 self._engine.abort(request)
@@ -50,7 +50,7 @@ class SharedEngine(Engine):
         self._unsent.append(request)
 
     def _step(self) -> Finished:
-        with self._turn:
+        with self._lock:
             while self._unsent:
                 self._engine.add(self._unsent[0])
                 self._own.add(self._unsent.popleft())
@@ -64,5 +64,5 @@ class SharedEngine(Engine):
             return [(request, self._answers.pop(request)) for request in finished]
 
     def _load_weights(self) -> None:
-        with self._turn:
+        with self._lock:
             self._engine.sync()

@@ -19,7 +19,7 @@ from rlkit.errors import InputError
 Key = str | tuple[str, ...]
 Leaves = dict[tuple[str, ...], Any]
 
-TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "policy_version": np.int64}
+TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int64, "policy_version": np.int64}
 """The token fields that are not float32."""
 _ID_KEYS = ("group", "episode", "part")
 _FLOAT_KEYS = ("temperature", "reward")
@@ -42,7 +42,8 @@ _WRITERS = {
 def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     """Build a batch from plain dicts.
 
-    Each row needs ``{"tokens": {"id": [...], "sampled": [...]}}``; other token fields are floats. ``episode``
+    Each row needs ``{"tokens": {"id": [...], "sampled": [...]}}``; other token fields are floats, but for
+    ``turn`` and ``policy_version``. ``episode``
     defaults to the row's number, ``group`` and ``part`` to 0, ``temperature`` to 1, and ``reward`` to NaN.
     ``rewards``, ``metrics`` and ``sampling`` are dicts of floats. Any other key becomes a column of Python values.
     """
@@ -95,7 +96,10 @@ def leaves(batch: TensorDict) -> Leaves:
 
 
 def cat(batches: Sequence[TensorDict]) -> TensorDict:
-    """Join batches of any widths. A column that one lacks is NaN or ``None`` there; token fields must agree."""
+    """Join batches of any widths. A column that one lacks is NaN or ``None`` there; token fields must agree.
+
+    The exception is ``turn``, which is 0 in the rows of a batch that lacks it.
+    """
     batches = [batch for batch in batches if len(batch)] or batches[:1]
     if len(batches) == 1:
         return batches[0].copy()
@@ -121,7 +125,7 @@ def cat(batches: Sequence[TensorDict]) -> TensorDict:
 
 def check_joinable(parts: Sequence[Leaves]) -> None:
     """Raise if only some have a key that ``cat`` cannot fill in."""
-    for key in set().union(*parts) - set(parts[0]).intersection(*parts):
+    for key in set().union(*parts) - set(parts[0]).intersection(*parts) - {("tokens", "turn")}:
         leaf = next(part[key] for part in parts if key in part)
         if isinstance(leaf, Tensor) and (key[0] == "tokens" or not leaf.is_floating_point()):
             raise InputError(f"Only some of the batches have {key}. Apply the same transforms to all of them.")
@@ -145,6 +149,37 @@ def require(batch: TensorDict, keys: Iterable[Key], user: str) -> None:
 
 def validate(batch: TensorDict) -> None:
     """Raise if the batch breaks a rule that transforms and objectives rely on."""
+    check_rows(batch)
+    check_episodes(batch)
+
+
+def check_episodes(batch: TensorDict, copies: bool = True) -> None:
+    """Raise if two rows claim to be the same part of the same episode, and so would be taken for one episode.
+
+    ``copies`` lets a row stand twice, as it does when two draws from a replay buffer are joined.
+    """
+    if "part" not in batch.keys():  # noqa: SIM118
+        return
+    places = list(zip(batch["episode"].tolist(), batch["part"].tolist(), strict=True))
+    if len(set(places)) == len(places):
+        return
+    first: dict[tuple[int, int], int] = {}
+    fields = [batch[key] for key in ("group", ("tokens", "id"), ("tokens", "sampled"))]
+    for row, (episode, part) in enumerate(places):
+        if (earlier := first.setdefault((episode, part), row)) == row:
+            continue
+        both = f"Rows {earlier} and {row} of the batch are both part {part} of episode {episode}"
+        if not all(torch.equal(field[earlier], field[row]) for field in fields):
+            raise InputError(
+                f"{both}, but differ. Give each episode an id of its own: before you join the batches of two "
+                'collectors, add an offset to "group" and "episode" in one.'
+            )
+        if not copies:
+            raise InputError(f"{both}, so its sums would be doubled. Do this step before you repeat or join rows.")
+
+
+def check_rows(batch: TensorDict) -> None:
+    """Raise if a row is invalid in itself."""
     require(batch, [("tokens", "id"), ("tokens", "sampled"), "length", "temperature", *_ID_KEYS], "A batch")
     ids, sampled, length = batch["tokens", "id"], batch["tokens", "sampled"], batch["length"]
     if batch.ndim != 1 or ids.ndim != 2 or ids.dtype != torch.int64 or sampled.dtype != torch.bool:

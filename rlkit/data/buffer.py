@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.data.batch import Leaves, check_joinable, require, validate
+from rlkit.data.batch import Leaves, check_episodes, check_joinable, check_rows, require
 from rlkit.data.packing import pack, unpack
 from rlkit.data.storage import load_state, save_state
 from rlkit.errors import InputError
@@ -107,6 +107,8 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
         with self._replay_lock:
             held = self._live()
             new = self._split(batch, max((entry.priority for entry in held), default=0) or 1.0)
+            if new:
+                check_episodes(batch)
             if twice := {entry.id for entry in new} & {entry.id for entry in held}:
                 raise InputError(f"The buffer already holds {self.unit} {min(twice)}. Add each once, and whole.")
             if held and new:
@@ -188,7 +190,7 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
     def _split(self, batch: TensorDict, default_priority: float) -> list[_Entry]:
         if not len(batch):
             return []
-        validate(batch)
+        check_rows(batch)
         versions = [math.inf] * len(batch)
         if self.policy is not None:
             require(batch, [_VERSIONS], "max_staleness")

@@ -18,7 +18,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit import atomic
-from rlkit.data.batch import as_column, leaves, validate
+from rlkit.data.batch import as_column, check_rows, leaves
 from rlkit.errors import InputError
 
 BATCH_VERSION = 1
@@ -80,7 +80,7 @@ def save_batch(batch: TensorDict, path: str | os.PathLike[str]) -> None:
 def load_batch(path: str | os.PathLike[str]) -> TensorDict:
     """Read a batch that ``save_batch`` wrote."""
     batch = load_state(path, "batch", BATCH_VERSION)
-    validate(batch)
+    check_rows(batch)
     return batch
 
 

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from rlkit.errors import InputError, RunError
+from rlkit.model_input import Media, ModelInput
 from rlkit.models import Policy
 
 
@@ -61,6 +62,7 @@ class Request:
         seed: Names the request's random stream; below ``2**63``.
         sampling: How to draw.
         continues: A later request may extend this one, so its cache is worth keeping.
+        media: What the placeholders among the ids stand for. Every engine refuses a request that has any.
     """
 
     prompt: Sequence[int]
@@ -68,6 +70,12 @@ class Request:
     seed: int = 0
     sampling: Sampling = Sampling()
     continues: bool = False
+    media: tuple[Media, ...] = ()
+
+    @property
+    def input(self) -> ModelInput:
+        """The prompt with its media. Caches and routers compare requests by its ``key``."""
+        return ModelInput(self.prompt, self.media)
 
 
 @dataclass
@@ -126,6 +134,7 @@ class Engine(ABC):
 
     def add(self, request: Request) -> None:
         """Queue a request."""
+        request.input.require_text()
         if not len(request.prompt) or request.max_tokens < 1:
             raise InputError("A request needs at least one prompt token, and max_tokens of at least 1.")
         if self.context_length and len(request.prompt) + request.max_tokens > self.context_length:

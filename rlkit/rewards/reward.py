@@ -57,24 +57,49 @@ class Reward:
             if name in self.arguments or (self._takes_all and (name in columns or name not in _ON_REQUEST))
         }
 
-    def values(self, result: Any, size: int) -> list[float]:
-        """What it returned for ``size`` completions, with NaN where it gave no score."""
+    def values(self, result: Any, size: int, lengths: Sequence[int] = ()) -> tuple[list[float], dict[int, list[float]]]:
+        """What it returned for ``size`` completions, with NaN where it gave no score.
+
+        Where it gave a value for each of a completion's tokens, the score is their sum, and the second result has
+        them under the completion's number. ``lengths`` counts those tokens.
+        """
         try:
-            if isinstance(result, str | Mapping):
-                raise TypeError
-            values = [math.nan if value is None else float(value) for value in result]
-        except (TypeError, ValueError):
+            items = [_number_or_list(value) for value in _sequence(result)]
+        except (TypeError, ValueError, RuntimeError):
             raise InputError(
-                f"The reward {self.name} must return a list with a number or None per completion. "
-                f"It returned {result!r:.200}."
+                f"The reward {self.name} must return a list with a number or None per completion, or in its place a "
+                f"list with a number per token. It returned {result!r:.200}."
             ) from None
-        if len(values) != size:
-            raise InputError(f"The reward {self.name} returned {len(values)} values for {size} completions.")
+        if len(items) != size:
+            raise InputError(f"The reward {self.name} returned {len(items)} values for {size} completions.")
+        tokens = {i: item for i, item in enumerate(items) if isinstance(item, list)}
+        for i, own in tokens.items():
+            if len(own) != (length := lengths[i] if lengths else 0):
+                raise InputError(
+                    f"The reward {self.name} returned {len(own)} values for a completion of {length} tokens. "
+                    "Return one number, or one for each of its completion_ids."
+                )
+            if not all(map(math.isfinite, own)):
+                raise InputError(f"The reward {self.name} gave a token a value that is not finite. For none, give 0.")
+        values = [sum(item) if isinstance(item, list) else item for item in items]
         if infinite := next(filter(math.isinf, values), None):
             raise InputError(
                 f"The reward {self.name} returned {infinite}. Return a finite number, or None for no score."
             )
-        return values
+        return values, tokens
+
+
+def _number_or_list(value: Any) -> float | list[float]:
+    try:
+        return math.nan if value is None else float(value)
+    except (TypeError, ValueError, RuntimeError):  # The last two are a tensor's.
+        return [float(x) for x in _sequence(value)]
+
+
+def _sequence(value: Any) -> Any:
+    if isinstance(value, str | Mapping):
+        raise TypeError
+    return value
 
 
 def _copy(name: str, value: Any) -> Any:

@@ -25,6 +25,7 @@ class Scores:
     Attributes:
         total: The weighted sum, per completion.
         parts: Each function's own values, by its name.
+        tokens: By a completion's number, the weighted sum for each token, where a function gave values per token.
         errors: What each function that failed raised, by its name.
         metrics: What the functions passed to ``log_metric``.
         extra: What they passed to ``log_extra``: a value per completion.
@@ -32,6 +33,7 @@ class Scores:
 
     total: list[float] = field(default_factory=list)
     parts: dict[str, list[float]] = field(default_factory=dict)
+    tokens: dict[int, list[float]] = field(default_factory=dict)
     errors: dict[str, BaseException] = field(default_factory=dict)
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extra: dict[str, list[Any]] = field(default_factory=dict)
@@ -41,7 +43,8 @@ class Rubric:
     """Reward functions with their weights.
 
     Each is called once per group, by keyword, with ``prompts``, ``completions``, ``completion_ids`` and
-    each column of the task as lists, and returns a float or ``None`` per completion.
+    each column of the task as lists, and returns a float or ``None`` per completion. In the place of a float, it may
+    return a list with one for each of the completion's ids.
 
     Functions that await, and ``@threadsafe`` ones, run beside sampling. Others run on the main thread, one call at a
     time, as TRL's do: many use signals or global state.
@@ -102,15 +105,21 @@ class Rubric:
             name: background.call_reward(functools.partial(x.function, **x.select(arguments, columns)), self.timeout)
             for name, x in self._rewards.items()
         }
-        return background.gather(calls.values(), lambda: self._collect(calls, scores, len(completions)))
+        lengths = [len(ids) for ids in arguments.get("completion_ids", ())]
+        return background.gather(calls.values(), lambda: self._collect(calls, scores, len(completions), lengths))
 
-    def _collect(self, calls: Mapping[str, Future[Any]], scores: Scores, size: int) -> Scores:
+    def _collect(self, calls: Mapping[str, Future[Any]], scores: Scores, size: int, lengths: list[int]) -> Scores:
         for name, call in calls.items():
             if isinstance(error := call.exception(), background.Overdue):
                 error = TimeoutError(f"The reward {name} took more than {self.timeout:g} s. Raise --reward_timeout.")
             if error is not None:
-                scores.errors[name] = error
-            scores.parts[name] = self._rewards[name].values(call.result(), size) if error is None else [math.nan] * size
+                scores.errors[name], scores.parts[name] = error, [math.nan] * size
+                continue
+            reward = self._rewards[name]
+            scores.parts[name], tokens = reward.values(call.result(), size, lengths)
+            for i, values in tokens.items():
+                before = scores.tokens.get(i, [0.0] * len(values))
+                scores.tokens[i] = [x + reward.weight * y for x, y in zip(before, values, strict=True)]
         weighted = [[self._rewards[name].weight * x for x in values] for name, values in scores.parts.items()]
         scores.total = [math.nan] * size if scores.errors or not weighted else add_up(weighted)
         return scores

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from rlkit.episodes import RolloutSettings
 from rlkit.errors import InputError
 from rlkit.training.learner import Learner
 
@@ -18,11 +19,13 @@ logger = logging.getLogger(__name__)
 
 def check_context(model: Any, collector: Any) -> None:
     """The lengths that were asked for must fit the model's context."""
-    rollout, limit = getattr(collector, "rollout", None), model.backbone.context_length
-    if rollout is not None and limit and (rollout.max_prompt_length or 1) + rollout.max_completion_length > limit:
-        prompt = f"--max_prompt_length {rollout.max_prompt_length}" if rollout.max_prompt_length else "a prompt"
+    settings, limit = getattr(collector, "settings", None), model.backbone.context_length
+    if not isinstance(settings, RolloutSettings) or not limit:
+        return
+    if (settings.max_prompt_length or 1) + settings.max_completion_length > limit:
+        prompt = f"--max_prompt_length {settings.max_prompt_length}" if settings.max_prompt_length else "a prompt"
         raise InputError(
-            f"--max_completion_length {rollout.max_completion_length} and {prompt} do not fit the model's "
+            f"--max_completion_length {settings.max_completion_length} and {prompt} do not fit the model's "
             f"context of {limit} tokens. Ask for fewer."
         )
 

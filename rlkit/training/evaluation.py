@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from tensordict import TensorDict
 
-from rlkit.collectors.player import Player
-from rlkit.collectors.rollout import make_rollout
-from rlkit.collectors.tally import Tally
 from rlkit.data import from_rows
 from rlkit.engines import Engine
 from rlkit.envs import Task
+from rlkit.episodes import EpisodeRunner
+from rlkit.episodes.failures import FailureMonitor
+from rlkit.episodes.settings import make_settings
 from rlkit.errors import InputError, expect
 from rlkit.random_state import keeping_random_state
 from rlkit.training.metrics import batch_metrics
@@ -28,7 +29,7 @@ _MOST_STREAMED = 100_000
 
 
 class Evaluator:
-    """Plays each task once, with the same random streams every time. It changes no training result.
+    """Runs each task once, with the same random streams every time. It changes no training result.
 
     Args:
         tasks: ``Tasks``, a ``Mixture`` or a list of ``Task``. One without a length may have up to 100,000.
@@ -43,7 +44,9 @@ class Evaluator:
             raise InputError(f"There are over {most:,} tasks to evaluate, perhaps without end. Pass --eval_prompts.")
         for task in self.tasks:
             expect(task, "rubric", "each task to come from rlkit.Tasks(data, rewards)")
-        self.player = Player(engine, make_rollout(**{"num_generations": 1} | settings))
+        if len({task.id for task in self.tasks}) < len(self.tasks):  # Else they would repeat each other's samples.
+            self.tasks = [replace(task, id=number) for number, task in enumerate(self.tasks)]
+        self.runner = EpisodeRunner(engine, make_settings(**{"num_generations": 1} | settings))
         self._ranges: Ranges = {}
 
     def __call__(self) -> tuple[dict[str, float], TensorDict]:
@@ -53,20 +56,20 @@ class Evaluator:
         estimate that one of k episodes gets at least 1 from that reward. A missing reward counts as 0, or as the worst
         value that this evaluator has had from it.
         """
-        size = self.player.rollout.num_generations
-        tasks, groups, tally = iter(self.tasks), [], Tally()
+        size = self.runner.settings.num_generations
+        tasks, groups, failures = iter(self.tasks), [], FailureMonitor()
         with keeping_random_state():  # Rewards and envs may draw from the global generators.
             while some := list(itertools.islice(tasks, max(1, _EPISODES_AT_ONCE // size))):
-                groups += self.player.play(some)
-        self.player.engine.rest()
-        tally.add(groups)
-        tally.require_proven()
+                groups += self.runner.run(some)
+        self.runner.engine.rest()
+        failures.add(groups)
+        failures.require_proven()
         if not (rows := [row for group in groups for row in group.rows]):
             raise InputError("There is nothing to evaluate: no task is left after those whose prompts are too long.")
         batch = from_rows(rows)
         skipped = {group.id for group in groups if group.too_long}
         scores = held_out_scores([task for task in self.tasks if task.id not in skipped], batch, size, self._ranges)
-        metrics = batch_metrics(batch) | dict(tally.counts) | scores
+        metrics = batch_metrics(batch) | dict(failures.counts) | scores
         if size == 1:
             del metrics["frac_reward_zero_std"]
         return metrics, batch

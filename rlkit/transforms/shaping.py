@@ -36,6 +36,13 @@ class WeightedReward(Transform):
         parts = dict(batch["rewards"].items())
         if missing := parts.keys() - self.weights.keys():
             raise InputError(f"WeightedReward has no weight for the batch's rewards: {', '.join(sorted(missing))}.")
+        if (turn := batch.get(("tokens", "turn"), None)) is not None:
+            inside = (turn[:, :-1] == turn[:, 1:]) & (turn[:, 1:] > 0)
+            if token_rewards(batch)[:, :-1][inside].any():
+                raise InputError(
+                    "WeightedReward cannot tell whose the rewards of single tokens are. Apply it before other shaping, "
+                    "and give the weights of rewards with values per token to the Rubric."
+                )
         # An env that gave no reward has added nothing.
         filled = {name: x.nan_to_num() if name == "env" else _without_gaps(x, batch) for name, x in parts.items()}
         total = torch.stack([self.weights[name] * values for name, values in filled.items()]).sum(0)

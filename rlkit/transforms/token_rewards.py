@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit.data import sum_by
+from rlkit.data.batch import check_episodes
 
 REWARD_KEYS = ("reward", "episode", "part", ("tokens", "sampled"))
 """What both functions read."""
@@ -17,6 +18,7 @@ def token_rewards(batch: TensorDict) -> Tensor:
 
     ``reward`` decides: whatever the token field lacks of it goes on the episode's last sampled token.
     """
+    check_episodes(batch, copies=False)
     sampled, episode, reward = batch["tokens", "sampled"], batch["episode"], batch["reward"]
     scored = reward.isfinite()
     rewards = torch.where(sampled & scored[:, None], batch.get(("tokens", "reward"), 0.0), 0.0)

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 
 from rlkit.data import require
-from rlkit.data.batch import Key
+from rlkit.data.batch import Key, check_episodes
 
 
 class Transform(TensorDictModuleBase):
@@ -24,6 +24,8 @@ class Transform(TensorDictModuleBase):
     @torch.no_grad()
     def forward(self, batch: TensorDict) -> TensorDict:
         require(batch, self.in_keys, type(self).__name__)
+        if "episode" in self.in_keys:
+            check_episodes(batch)
         return self.transform(batch)
 
     def transform(self, batch: TensorDict) -> TensorDict:

@@ -1,15 +1,17 @@
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlkit import InputError, background
-from rlkit.chat import MALFORMED, Renderer
-from rlkit.collectors.transcript import Transcript
+from rlkit.chat import MALFORMED, Renderer, as_messages
 from rlkit.engines import Generation
 from rlkit.envs import TOOLS, ToolEnv
+from rlkit.episodes import RolloutSettings, Session, Trace
+from rlkit.tasks import Task
 
 GENERATE = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 PLAIN = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}" + GENERATE
@@ -62,9 +64,9 @@ def chat_of(template, special=(), response_template=None):
 
 
 def say(chat, said, prompt=(USER,)):
-    transcript = Transcript(chat, list(prompt), tools=ENV.tools)
-    transcript.add_turn(Generation(chat.encode(said + chat.tokenizer.eos_token)))
-    return transcript
+    """The ids and the messages after the turn."""
+    context, ids = chat.render(list(prompt), ENV.tools), chat.encode(said + chat.tokenizer.eos_token)
+    return SimpleNamespace(ids=context.ids + ids, turns=[chat.parse(context, ids)])
 
 
 def parse(chat, said):
@@ -72,10 +74,23 @@ def parse(chat, said):
 
 
 def play(chat, said, prompt=(USER,)):
-    transcript = say(chat, said, prompt)
-    if messages := background.run_async(ENV.step(transcript.turns[0])).result().messages:
-        transcript.add_messages(messages)
-    return transcript
+    """The same after the env's answer, through a session."""
+    ids, requests = chat.encode(said + chat.tokenizer.eos_token), []
+
+    async def generate(request):
+        requests.append(request)
+        return Generation(ids)
+
+    async def episode():
+        session = Session(trace, chat, RolloutSettings(max_completion_length=10**6), generate=generate)
+        reply = await session.chat(list(prompt), ENV.tools)
+        if messages := (await ENV.step(reply)).messages:
+            await session.chat([*prompt, reply, *as_messages(messages)], ENV.tools)
+            trace.turns.pop()
+
+    trace = Trace(Task(0, None))
+    background.run_async(episode()).result()
+    return SimpleNamespace(ids=requests[-1].prompt, turns=trace.turns)
 
 
 def assert_next_turn_extends_this_one(chat, prompt=(USER,), start="  Let me see."):

@@ -15,7 +15,7 @@ import rlkit
 from rlkit import background
 from rlkit.cli.config import CollectorConfig
 from rlkit.collectors.backlog import Backlog
-from rlkit.collectors.group import Group
+from rlkit.episodes import Group
 
 SMALL = {"num_generations": 2, "max_completion_length": 6, "ignore_eos": True}
 ROWS = [{"prompt": f"question {i}"} for i in range(50)]
@@ -92,7 +92,7 @@ def test_staleness_is_bounded_and_logged_in_steps_not_updates(bound, device):
             assert collector.metrics["staleness/max"] == max(ages)
             assert collector.metrics["staleness/mean"] == pytest.approx(sum(ages) / len(ages))
             seen += ages
-            while collector.player.open:
+            while collector.runner.open:
                 background.wait([], 0.001)
             learner.step(rlkit.GroupAdvantage()(batch))
     assert policy.version == 21 and max(seen) == bound
@@ -118,7 +118,7 @@ def test_every_token_keeps_the_log_prob_that_it_was_drawn_with():
             ages = [step - list(models).index(int(versions[sampled].min())) for versions, sampled in rows]
             assert collector.metrics["staleness/mean"] == pytest.approx(sum(ages) / len(ages))
             # A turn that is running at a sync keeps its cache, and so matches neither version alone.
-            while collector.player.open > (step < 2):
+            while collector.runner.open > (step < 2):
                 time.sleep(0.001)
             assert step or (waiting.acquire(timeout=10) and waiting.acquire(timeout=10))
             update(policy)
@@ -130,7 +130,7 @@ def test_stale_rows_are_weighted_back_to_the_weights_that_drew_them():
     drew = copy.deepcopy(policy.model)
     with make(policy) as collector:
         next(collector)
-        while collector.player.open:
+        while collector.runner.open:
             time.sleep(0.001)
         update(policy)
         batch = next(collector)
@@ -157,7 +157,7 @@ def test_a_slow_episode_holds_up_no_update_until_it_is_due_and_is_then_waited_fo
 def test_a_slow_learner_shows_as_the_collectors_idle_time_and_the_buffer_stays_bounded():
     with make(max_staleness=2) as collector:
         next(collector)
-        while collector.player.open:
+        while collector.runner.open:
             time.sleep(0.001)
         time.sleep(0.2)
         assert collector.tasks.draws == 6

@@ -1,4 +1,4 @@
-"""Batches of scored episodes, played by Ray actors."""
+"""Batches of scored episodes, run by Ray actors."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit.collectors.async_collector import AsyncCollector
-from rlkit.collectors.group import Group
-from rlkit.collectors.player import Player
-from rlkit.collectors.ray.pool import RayPool
+from rlkit.collectors.ray.pool import WorkerPool
+from rlkit.collectors.ray.proxies import RayEngine, RayRunner
 from rlkit.collectors.ray.worker import MakeEngine
-from rlkit.collectors.rollout import Rollout, make_rollout
 from rlkit.engines import LocalEngine
-from rlkit.envs import Task, TaskSource
+from rlkit.episodes import EpisodeRunner
+from rlkit.episodes.settings import make_settings
 from rlkit.errors import InputError, expect
 from rlkit.models import Policy
+from rlkit.tasks import TaskSource
 
 
 class RayCollector(AsyncCollector):
@@ -67,13 +67,10 @@ class RayCollector(AsyncCollector):
         makers = [make_engine] * workers if callable(make_engine) else make_engine
         if len(makers) != workers:
             raise InputError(f"make_engine has {len(makers)} functions for {workers} workers. Give one for each.")
-        rollout = make_rollout(**settings)
         with contextlib.ExitStack() as exits:
-            self.pool = RayPool(policy, makers, rollout, address, resources, timeout, max_restarts)
-            exits.enter_context(self.pool)
-            super().__init__(
-                tasks, self.pool, prompts_per_step, max_staleness=max_staleness, refills=refills, **settings
-            )
+            self.pool = WorkerPool(policy, makers, make_settings(**settings), address, resources, timeout, max_restarts)
+            engine = exits.enter_context(RayEngine(policy, self.pool))
+            super().__init__(tasks, engine, prompts_per_step, max_staleness=max_staleness, refills=refills, **settings)
             exits.pop_all()
 
     @property
@@ -81,27 +78,5 @@ class RayCollector(AsyncCollector):
         """Also how many workers have been restarted since the collector was made."""
         return super().metrics | {"ray/restarts": self.pool.restarts}
 
-    def _make_player(self) -> Player:
-        return _RemotePlayer(self.pool, self.rollout)
-
-
-class _RemotePlayer(Player):
-    """The workers' players, as one."""
-
-    def __init__(self, pool: RayPool, rollout: Rollout) -> None:
-        super().__init__(pool, rollout)
-        self.pool, self.trainer_state = pool, pool.trainer_state
-
-    def start(self, task: Task) -> None:
-        self.pool.start(task)
-        self.open += 1
-
-    def poll(self) -> list[Group]:
-        self.pool.exchange()
-        groups, self.pool.groups = self.pool.groups, []
-        self.open -= len(groups)
-        return groups
-
-    def cancel(self) -> None:
-        self.pool.cancel()
-        self.open = 0
+    def _make_runner(self) -> EpisodeRunner:
+        return RayRunner(self._engine, self.settings, self.pool)

@@ -1,4 +1,4 @@
-"""Ray workers as one engine. Each job is kept until its result is back, so that a lost worker loses none."""
+"""A pool of Ray workers. Each job is kept until its result is back, so that a lost worker loses none."""
 
 from __future__ import annotations
 
@@ -16,14 +16,13 @@ from typing import Any
 import torch
 from transformers.trainer_callback import TrainerState
 
-from rlkit.collectors.group import Group
 from rlkit.collectors.ray.cluster import connected
-from rlkit.collectors.ray.worker import MakeEngine, Orders, Worker
-from rlkit.collectors.rollout import Rollout
-from rlkit.engines.engine import Engine, Finished, Request
-from rlkit.envs import Task
+from rlkit.collectors.ray.worker import Jobs, MakeEngine, Worker
+from rlkit.engines.engine import Finished, Request
+from rlkit.episodes import Group, RolloutSettings
 from rlkit.errors import InputError, RunError, import_extra
 from rlkit.models import Policy
+from rlkit.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +30,8 @@ _MOST_SHARED = 128
 
 
 @dataclass(eq=False)
-class _Seat:
-    """A place for a worker, with its jobs: tasks as in ``Orders``, and requests. It has one call open at most."""
+class _WorkerSlot:
+    """A place for a worker, with its jobs: tasks as in ``Jobs``, and requests. It has one call open at most."""
 
     number: int
     actor: Any = None
@@ -48,11 +47,13 @@ class _Seat:
         return f"Ray worker {self.number}"
 
 
-class RayPool(Engine):
+class WorkerPool:
     """Gives each task or request to the worker that has fewest. ``RayCollector`` describes the arguments.
 
     Attributes:
         groups: Those that have finished, for the caller to take.
+        answers: The same for requests.
+        context_length: That of the workers' engines.
         restarts: How many workers have been replaced.
     """
 
@@ -60,23 +61,24 @@ class RayPool(Engine):
         self,
         policy: Policy,
         makers: Sequence[MakeEngine],
-        rollout: Rollout,
+        settings: RolloutSettings,
         address: str | None,
         resources: Mapping[str, float],
         timeout: float,
         max_restarts: int,
     ) -> None:
-        super().__init__(policy)
         self.resources, self.timeout, self.max_restarts = dict(resources), timeout, max_restarts
         self.trainer_state = TrainerState()
         self.groups: list[Group] = []
+        self.answers: Finished = []
+        self.context_length: int | None = None
         self.restarts = 0
         self._ray = import_extra("ray", "ray")
-        self._seats = [_Seat(number) for number in range(len(makers))]
+        self._slots = [_WorkerSlot(number) for number in range(len(makers))]
         self._numbers = itertools.count()
-        self._answers: Finished = []
         self._shared: dict[int, tuple[Any, Any]] = {}
         self._weights: Any = None
+        self._version: int | None = None
         with contextlib.ExitStack() as exits:
             if exits.enter_context(connected(address)):
                 self._check_resources()
@@ -84,136 +86,132 @@ class RayPool(Engine):
             saved = io.BytesIO()
             torch.save(policy, saved, pickle_module=self._ray.cloudpickle)
             self._saved_policy = self._ray.put(saved.getvalue())
-            self._settings = [self._put((make, rollout), "The engine's maker") for make in makers]
-            for seat in self._seats:
-                self._launch(seat)
-            while not all(seat.ready for seat in self._seats):
+            self._settings = [self._put((make, settings), "The engine's maker") for make in makers]
+            for slot in self._slots:
+                self._launch(slot)
+            while not all(slot.ready for slot in self._slots):
                 self.exchange()
             self._exits = exits.pop_all()
 
     def start(self, task: Task) -> None:
         """Begin a group."""
-        bare = self._put(replace(task, env=None, rubric=None), task.origin)
+        bare = self._put(replace(task, env=None, rubric=None, drawn_from=None), task.origin)
         self._assign((bare, self._share(task.env, "The env"), self._share(task.rubric, "A reward")))
 
     def cancel(self) -> None:
         """Drop all open groups."""
         self.groups = []
-        for seat in self._seats:
-            seat.cancel = True
-            seat.jobs = {number: job for number, job in seat.jobs.items() if isinstance(job, Request)}
+        for slot in self._slots:
+            slot.cancel = True
+            slot.jobs = {number: job for number, job in slot.jobs.items() if isinstance(job, Request)}
+
+    def add(self, request: Request) -> None:
+        """Begin a single turn."""
+        self._assign(request)
 
     def abort(self, request: Request) -> None:
-        self._answers = [answer for answer in self._answers if answer[0] is not request]
-        for seat in self._seats:
-            seat.jobs = {number: job for number, job in seat.jobs.items() if job is not request}
+        self.answers = [answer for answer in self.answers if answer[0] is not request]
+        for slot in self._slots:
+            slot.jobs = {number: job for number, job in slot.jobs.items() if job is not request}
 
     def exchange(self) -> None:
         """Call the workers that have jobs, wait briefly for an answer, and replace those that are dead or late."""
-        for seat in self._seats:
-            if seat.call is None and seat.jobs:
-                self._send(seat)
-        busy = [seat for seat in self._seats if seat.call is not None]
-        calls = [seat.call for seat in busy]
+        for slot in self._slots:
+            if slot.call is None and slot.jobs:
+                self._send(slot)
+        busy = [slot for slot in self._slots if slot.call is not None]
+        calls = [slot.call for slot in busy]
         self._ray.wait(calls, timeout=0.02)
         answered, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)
-        for seat in busy:
-            if seat.call in answered:
-                self._receive(seat)
-            elif time.monotonic() > seat.deadline:
-                late = "gave no answer" if seat.ready else f"did not start, with {self.resources},"
-                self._replace(seat, f"{late} within {self.timeout:g} s (--worker_timeout)")
+        for slot in busy:
+            if slot.call in answered:
+                self._receive(slot)
+            elif time.monotonic() > slot.deadline:
+                late = "gave no answer" if slot.ready else f"did not start, with {self.resources},"
+                self._replace(slot, f"{late} within {self.timeout:g} s (--worker_timeout)")
+
+    def publish(self, policy: Policy) -> None:
+        """Make the policy's present weights those of all later jobs. Each worker fetches them with its next call."""
+        trainable = ((name, weight) for name, weight in policy.named_parameters() if weight.requires_grad)
+        self._weights = self._ray.put({name: weight.detach().cpu().numpy() for name, weight in trainable})
+        self._version = policy.version
 
     def close(self) -> None:
         self._exits.close()
 
-    def _add(self, request: Request) -> None:
-        self._assign(request)
-
-    def _step(self) -> Finished:
-        if not self._answers:
-            self.exchange()
-        answers, self._answers = self._answers, []
-        return answers
-
-    def _load_weights(self) -> None:
-        """Waits for no worker: each fetches the weights with its next orders."""
-        trainable = ((name, weight) for name, weight in self.policy.named_parameters() if weight.requires_grad)
-        self._weights = self._ray.put({name: weight.detach().cpu().numpy() for name, weight in trainable})
-
     def _assign(self, job: Any) -> None:
-        seat, number = min(self._seats, key=lambda seat: (not seat.ready, len(seat.jobs))), next(self._numbers)
-        seat.jobs[number] = job
-        seat.unsent.append(number)
+        slot, number = min(self._slots, key=lambda slot: (not slot.ready, len(slot.jobs))), next(self._numbers)
+        slot.jobs[number] = job
+        slot.unsent.append(number)
 
-    def _send(self, seat: _Seat) -> None:
-        orders = Orders(self.version, self._weights, self.trainer_state, seat.cancel)
-        for number in seat.unsent:
-            if (job := seat.jobs.get(number)) is not None:
-                (orders.requests if isinstance(job, Request) else orders.tasks)[number] = job
-        seat.unsent, seat.cancel = [], False
-        seat.call, seat.deadline = seat.actor.work.remote(orders), time.monotonic() + self.timeout
+    def _send(self, slot: _WorkerSlot) -> None:
+        jobs = Jobs(self._version, self._weights, self.trainer_state, slot.cancel)
+        for number in slot.unsent:
+            if (job := slot.jobs.get(number)) is not None:
+                (jobs.requests if isinstance(job, Request) else jobs.tasks)[number] = job
+        slot.unsent, slot.cancel = [], False
+        slot.call, slot.deadline = slot.actor.work.remote(jobs), time.monotonic() + self.timeout
 
-    def _receive(self, seat: _Seat) -> None:
-        call, seat.call = seat.call, None
+    def _receive(self, slot: _WorkerSlot) -> None:
+        call, slot.call = slot.call, None
         try:
             results = self._ray.get(call)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError | RunError):
-                raise type(error.cause)(f"{seat}: {error.cause}") from error
-            raise RunError(f"{seat} failed:\n{error.traceback_str}") from error
+                raise type(error.cause)(f"{slot}: {error.cause}") from error
+            raise RunError(f"{slot} failed:\n{error.traceback_str}") from error
         except self._ray.exceptions.RayError as error:
-            self._replace(seat, f"died ({textwrap.shorten(str(error), 500)})")
+            self._replace(slot, f"died ({textwrap.shorten(str(error), 500)})")
             return
-        if not seat.ready:
-            seat.ready, self.context_length = True, results
+        if not slot.ready:
+            slot.ready, self.context_length = True, results
             return
         for number, result in results.items():
-            seat.failures = 0
-            if isinstance(job := seat.jobs.pop(number, None), Request):
-                self._answers.append((job, result))
+            slot.failures = 0
+            if isinstance(job := slot.jobs.pop(number, None), Request):
+                self.answers.append((job, result))
             elif job is not None:
                 self.groups.append(result)
 
-    def _replace(self, seat: _Seat, cause: str) -> None:
-        self._ray.kill(seat.actor)
-        seat.call, seat.ready = None, False
-        seat.failures += 1
-        if seat.failures > self.max_restarts:
+    def _replace(self, slot: _WorkerSlot, cause: str) -> None:
+        self._ray.kill(slot.actor)
+        slot.call, slot.ready = None, False
+        slot.failures += 1
+        if slot.failures > self.max_restarts:
             raise RunError(
-                f"{seat} {cause}. It was restarted {self.max_restarts} times in a row (--ray_max_restarts) "
+                f"{slot} {cause}. It was restarted {self.max_restarts} times in a row (--ray_max_restarts) "
                 "and finished nothing."
             )
-        logger.warning("%s %s. Restarting it, to do its %d jobs again.", seat, cause, len(seat.jobs))
+        logger.warning("%s %s. Restarting it, to do its %d jobs again.", slot, cause, len(slot.jobs))
         self.restarts += 1
-        seat.unsent = list(seat.jobs)
-        self._launch(seat)
+        slot.unsent = list(slot.jobs)
+        self._launch(slot)
 
-    def _launch(self, seat: _Seat) -> None:
+    def _launch(self, slot: _WorkerSlot) -> None:
         others = self.resources.copy()
         cpus, gpus = others.pop("CPU"), others.pop("GPU")
-        seat.actor = self._ray.remote(num_cpus=cpus, num_gpus=gpus, resources=others)(Worker).remote()
+        slot.actor = self._ray.remote(num_cpus=cpus, num_gpus=gpus, resources=others)(Worker).remote()
         modules = {name: module for name, module in sys.modules.copy().items() if "." not in name}
         # Through __dict__, since asking a lazy module for an attribute may import it.
         files = {name: file for name, m in modules.items() if (file := getattr(m, "__dict__", {}).get("__file__"))}
-        parts = [self._saved_policy, self._settings[seat.number]]
-        seat.call = seat.actor.set_up.remote(sys.path, files, parts, cpus)
-        seat.deadline = time.monotonic() + self.timeout
+        parts = [self._saved_policy, self._settings[slot.number]]
+        slot.call = slot.actor.set_up.remote(sys.path, files, parts, cpus)
+        slot.deadline = time.monotonic() + self.timeout
 
     def _stop_workers(self) -> None:
         try:
-            if calls := [seat.actor.close.remote() for seat in self._seats if seat.ready]:
+            if calls := [slot.actor.close.remote() for slot in self._slots if slot.ready]:
                 self._ray.wait(calls, num_returns=len(calls), timeout=10)
         finally:
-            for seat in self._seats:
-                if seat.actor is not None:
-                    self._ray.kill(seat.actor)
+            for slot in self._slots:
+                if slot.actor is not None:
+                    self._ray.kill(slot.actor)
 
     def _check_resources(self) -> None:
         for name, each in self.resources.items():
-            if each * len(self._seats) > (there := self._ray.cluster_resources().get(name, 0)):
+            if each * len(self._slots) > (there := self._ray.cluster_resources().get(name, 0)):
                 raise InputError(
-                    f"{len(self._seats)} Ray workers need {each:g} {name} each, and this machine has {there:g}. "
+                    f"{len(self._slots)} Ray workers need {each:g} {name} each, and this machine has {there:g}. "
                     "Lower --ray_workers or --ray_resources, or give a cluster with --ray_address."
                 )
 

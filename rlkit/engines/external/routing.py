@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
+
+from rlkit.model_input import ModelInput
 
 _REMEMBERED = 2048
 
@@ -14,9 +15,9 @@ class Router:
     def __init__(self) -> None:
         self._places: dict[bytes, int] = {}
 
-    def __call__(self, prompt: Sequence[int], loads: Sequence[int]) -> int:
+    def __call__(self, prompt: ModelInput, loads: Sequence[int]) -> int:
         """A new prompt goes to the least loaded server."""
-        tokens = array("i", prompt).tobytes()
+        tokens = prompt.key.tobytes()
         root = next((root for root in reversed(self._places) if tokens.startswith(root)), tokens)
         self._places[root] = place = self._places.pop(root, loads.index(min(loads)))
         if len(self._places) > _REMEMBERED:

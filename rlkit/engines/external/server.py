@@ -131,7 +131,7 @@ class ServerEngine(ExternalEngine):
         loads = [0] * len(self.servers)
         for leg in (*self._waiting.values(), *self._running.values()):
             loads[leg.place] += 1
-        return self._router(request.prompt, loads)
+        return self._router(request.input, loads)
 
     def _start(self, leg: Leg) -> None:
         if not any(other.handle and other.place == leg.place for other in self._running.values()):

@@ -39,7 +39,7 @@ class _Prefix:
 
 @dataclass(eq=False)
 class _Row:
-    """``context`` is the prompt but for its last token, which is the first that decoding reads.
+    """``context`` is the prompt's key but for its last token, which is the first that decoding reads.
 
     Running rows with the same ``history`` have read the same tokens, with the same weights.
     """
@@ -97,7 +97,7 @@ class TreeDecoder:
             if request in requests and request.continues and row.prefix.version == self._version:
                 assert row.prefix.content is not None
                 tail = self.rows.data[:, :, slot, :, : row.tail].clone()
-                tokens = np.array([*request.prompt, *ids][:-1], np.int64)
+                tokens = request.input.extended(ids).key[:-1]
                 self.cache.add(Entry(tokens, (row.prefix.content, tail)))
         self.rows.keep([row.stream.request not in requests for row in rows], max((row.tail for row in rows), default=0))
         used = {row.prefix for row in self.rows.owners}
@@ -122,7 +122,7 @@ class TreeDecoder:
         )
         admitted: list[_Row] = []
         for request in waiting:
-            context = np.array(request.prompt[:-1], np.int64)
+            context = request.input.key[:-1]
             split = self._split(context, request)
             key, tail = context[:split].tobytes(), len(context) - split + request.max_tokens
             grown = (need[0] + (key not in current), max(need[1], split), need[2] + 1, max(need[3], tail))

@@ -19,6 +19,7 @@ from rlkit.engines import Request, SGLangServerEngine
 from rlkit.engines.external import weights
 from rlkit.engines.external.routing import Router
 from rlkit.errors import InputError, RunError
+from rlkit.model_input import ModelInput
 from rlkit.models import LoRA, Policy
 
 pytest.importorskip("aiohttp")
@@ -179,9 +180,10 @@ def test_a_group_and_its_later_turns_stay_on_one_server_and_all_are_updated(fold
 def test_a_prompt_goes_where_its_start_went(turns):
     router, loads = Router(), [0, 0, 0]
     for root in range(6):
-        loads[router([9, root], loads)] += 1
+        loads[router(ModelInput([9, root]), loads)] += 1
     assert loads == [2, 2, 2]
-    assert [router([9, root, *more], [5, 0, 5]) for root, more in turns] == [root % 3 for root, _ in turns]
+    places = [router(ModelInput([9, root, *more]), [5, 0, 5]) for root, more in turns]
+    assert places == [root % 3 for root, _ in turns]
 
 
 def test_a_wrong_server_is_refused_and_leaves_nothing(server, tmp_path):

@@ -6,7 +6,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from rlkit.collectors.group import Group
+from rlkit.episodes.group import Group
 from rlkit.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ _MOST_FAILED_ROUNDS = 5
 _MOST_GROUPS_IN_DOUBT = 5
 
 
-class Tally:
+class FailureMonitor:
     """What the rounds so far have shown.
 
     Attributes:

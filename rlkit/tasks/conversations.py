@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlkit.chat import Tools, split_reasoning
+from rlkit.chat import split_reasoning
 from rlkit.chat.messages import standard
-from rlkit.envs import Message, Prompt, Task, Tasks
 from rlkit.errors import InputError
 from rlkit.tasks.layouts import trl_columns
-from rlkit.tasks.messages import prompt_fault
+from rlkit.tasks.messages import Message, Prompt, prompt_fault
 from rlkit.tasks.sources import Source
+from rlkit.tasks.task import Task
+from rlkit.tasks.tasks import Tasks
 
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 """With which OpenAI's format, Axolotl's and ms-swift's mark a reply as context only."""
@@ -24,28 +25,22 @@ class Conversation:
     """A prompt and what follows it.
 
     Attributes:
-        id: The number of the draw.
+        task: The draw, with the row's tools, system prompt and origin.
         prompt: Context alone: assistant messages in it are not trained on.
         completions: One, or the chosen and then the rejected one. A reply with a ``weight`` of 0 is not trained.
-        tools: The schemas of the tools.
-        system_prompt: The row's own.
         raw: The prompt is the start of a text, and no message.
-        origin: The file and the line.
     """
 
-    id: int
+    task: Task
     prompt: Prompt
     completions: tuple[Prompt, ...]
-    tools: Tools | None
-    system_prompt: str | None
     raw: bool
-    origin: str
 
     @property
     def kinds(self) -> set[tuple[Any, ...]]:
         """What its messages ask of a chat template."""
         messages = [m for part in (self.prompt, *self.completions) if not isinstance(part, str) for m in part]
-        return {(type(self.prompt), self.raw, bool(self.tools))} | {
+        return {(type(self.prompt), self.raw, bool(self.task.tools))} | {
             (before["role"], m["role"], min(len(m.get("tool_calls", ())), 2), bool(split_reasoning(m)[0]))
             for before, m in zip([{"role": None}, *messages], messages, strict=False)
         }
@@ -103,7 +98,7 @@ class Conversations:
                     raise InputError("every reply has a weight of 0, so none is trained. Mend or remove the row.")
             raw = isinstance(prompt, str) and not task.prompt
             prompt = prompt if isinstance(prompt, str) else [standard(message) for message in prompt]
-            return Conversation(task.id, prompt, completions, task.tools, task.system_prompt, raw, task.origin)
+            return Conversation(task, prompt, completions, raw)
         except InputError as error:
             raise InputError(f"{task.origin}: {error}") from None
 

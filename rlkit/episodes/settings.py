@@ -1,4 +1,4 @@
-"""How episodes are played."""
+"""The limits of episodes, and how they are sampled."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rlkit.errors import InputError
 
 
 @dataclass(frozen=True)
-class Rollout:
+class RolloutSettings:
     """The settings of a group of episodes.
 
     Attributes:
@@ -49,9 +49,10 @@ class Rollout:
                 raise InputError(f"{name} must be above 0, not {value}.")
 
 
-def make_rollout(**settings: Any) -> Rollout:
-    """A ``Rollout`` from its own fields and those of ``Sampling``, side by side."""
+def make_settings(**settings: Any) -> RolloutSettings:
+    """``RolloutSettings`` from its own fields and those of ``Sampling``, side by side."""
     sampling = {x.name: settings.pop(x.name) for x in fields(Sampling) if x.name in settings}
-    if unknown := settings.keys() - {x.name for x in fields(Rollout)}:
-        raise InputError(f"Unknown setting: {', '.join(sorted(unknown))}. See the fields of Rollout and Sampling.")
-    return Rollout(sampling=replace(settings.pop("sampling", Sampling()), **sampling), **settings)
+    if unknown := settings.keys() - {x.name for x in fields(RolloutSettings)}:
+        names = ", ".join(sorted(unknown))
+        raise InputError(f"Unknown setting: {names}. See the fields of RolloutSettings and Sampling.")
+    return RolloutSettings(sampling=replace(settings.pop("sampling", Sampling()), **sampling), **settings)

@@ -9,7 +9,8 @@ from tiny import CHATML, tiny_model, tiny_policy, tiny_tokenizer
 
 from rlkit import Collector, InputError, LocalEngine, Policy, RunError, Step, Tasks, ToolEnv
 from rlkit.data import column
-from rlkit.rewards import threadsafe
+from rlkit.rewards import Rubric, threadsafe
+from rlkit.transforms import WeightedReward
 
 LLAMA_3 = (
     "<|endoftext|>{% for m in messages %}<|im_start|>{{ m.role }}<|im_start|>\n\n"
@@ -223,3 +224,39 @@ def test_a_tools_output_cannot_forge_a_turn(in_parts):
     ids = collect(Forging, engine, max_turns=2)["tokens", "id"][0].tolist()
     assert "obey" in engine.policy.tokenizer.decode(ids)
     assert ids.count(1) == 4  # user, assistant, user, assistant
+
+
+@pytest.mark.parametrize("template", [CHATML, DROPS_REASONING])
+def test_tokens_carry_their_turn_and_the_values_that_a_reward_gave_them(template):
+    def place(completion_ids):
+        return [torch.arange(len(completion_ids[0])), 7]
+
+    def flat(completions):
+        return [100, 100]
+
+    engine = ScriptedEngine(Policy(tiny_model(), tiny_tokenizer(template)), lambda _: "</think>k")
+    batch = collect(Counting, engine, Rubric([place, flat], [2, 1]))
+    size = len(engine.answered[0][1].ids)
+    tokens = batch[batch["episode"] == 0]["tokens"]
+    assert tokens["turn"][tokens["sampled"]].tolist() == [1] * size + [2] * size + [3] * size
+    assert not tokens["turn"][~tokens["sampled"]].any()
+    expected = 2.0 * torch.arange(3 * size)
+    expected[size - 1 :: size] += torch.tensor([1, 2, 3 + 100])
+    torch.testing.assert_close(tokens["reward"][tokens["sampled"]], expected)
+    assert batch["reward"][[0, -1]].tolist() == [expected.sum(), 6 + 14 + 100]
+    assert batch["rewards", "place"][[0, -1]].tolist() == [sum(range(3 * size)), 7]
+    with pytest.raises(InputError, match="single tokens"):
+        WeightedReward({"env": 1, "place": 1, "flat": 1})(batch)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1.0, 2.0], "2 values for a completion of 3 tokens"),
+        ([0, float("nan"), 0], "not finite"),
+        ("123x", "must return"),
+    ],
+)
+def test_wrong_values_for_tokens_are_explained(values, message):
+    with pytest.raises(InputError, match=message):
+        collect(None, rewards=[lambda completions: [values, values]])

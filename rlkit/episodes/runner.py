@@ -1,33 +1,36 @@
-"""Plays many episodes against one engine, each at its own pace."""
+"""Runs many episodes against one engine, each at its own pace."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from transformers.trainer_callback import TrainerState
 
 from rlkit import background
 from rlkit.chat import Renderer
-from rlkit.collectors.episode import Call, Episode, Job
-from rlkit.collectors.group import Group, score
-from rlkit.collectors.rollout import Rollout
 from rlkit.distributed import ranks
 from rlkit.engines import Engine, Request
-from rlkit.envs import Task
+from rlkit.episodes.awaitables import Pending
+from rlkit.episodes.clients import run_episode
+from rlkit.episodes.group import Group, score
+from rlkit.episodes.session import Session
+from rlkit.episodes.settings import RolloutSettings
+from rlkit.episodes.trace import Trace
 from rlkit.errors import expect
+from rlkit.tasks import Task
 
-_Running = tuple[Job, Callable[[], None]]
-"""A job, and what follows it."""
+_Running = tuple[Coroutine[Any, Any, Any], Callable[[Any], None]]
+"""A coroutine, and what takes its result."""
 
 
 def expect_engine(engine: object) -> None:
     expect(engine, "abort", "an engine such as rlkit.LocalEngine(policy)")
 
 
-class Player:
-    """Runs the engine on the calling thread, and resumes each episode when its turn or its env's call ends.
+class EpisodeRunner:
+    """An event loop for episodes. It steps the engine on the calling thread, and resumes each whose wait is over.
 
     torch keeps its speed only while one thread uses it: a second team of OpenMP threads slows both.
 
@@ -36,24 +39,24 @@ class Player:
         trainer_state: What rewards get under this name.
     """
 
-    def __init__(self, engine: Engine, rollout: Rollout) -> None:
+    def __init__(self, engine: Engine, settings: RolloutSettings) -> None:
         expect_engine(engine)
-        self.engine, self.rollout = engine, rollout
-        self.chat = Renderer(engine.policy.tokenizer, rollout.raw_prompts, rollout.chat_template_kwargs)
+        self.engine, self.settings = engine, settings
+        self.renderer = Renderer(engine.policy.tokenizer, settings.raw_prompts, settings.chat_template_kwargs)
         self.trainer_state = TrainerState()
         self.open = 0
         self._sampling: dict[Request, _Running] = {}
-        self._calling: dict[Call, tuple[_Running, float]] = {}
+        self._calling: dict[Pending, tuple[_Running, float]] = {}
         self._finished: list[Group] = []
 
-    def play(self, tasks: Iterable[Task]) -> list[Group]:
-        """Play the tasks to their end. Ranks share them out, and each gets all the groups, ordered by id."""
+    def run(self, tasks: Iterable[Task]) -> list[Group]:
+        """Run the tasks to their end. Ranks share them out, and each gets all the groups, ordered by id."""
         if ranks.joined():  # Gathering the weights takes every rank, even one that has no task.
             self.engine.sync()
-        shares = ranks.on_each(lambda: self._play(list(tasks)[ranks.index() :: ranks.count()]))
+        shares = ranks.on_each(lambda: self._run(list(tasks)[ranks.index() :: ranks.count()]))
         return sorted((group for share in shares for group in share), key=lambda group: group.id)
 
-    def _play(self, tasks: Iterable[Task]) -> list[Group]:
+    def _run(self, tasks: Iterable[Task]) -> list[Group]:
         groups: list[Group] = []
         try:
             for task in tasks:
@@ -66,19 +69,20 @@ class Player:
 
     def start(self, task: Task) -> None:
         """Begin a group. ``poll`` returns it when it has been scored."""
-        size = self.rollout.num_generations
-        episodes = [Episode(task, i, self.chat, self.rollout, self.engine.context_length) for i in range(size)]
-        group, left = Group(task.id), size
+        size = left = self.settings.num_generations
+        traces = [Trace(task, task.id * size + sample) for sample in range(size)]
 
-        def ended() -> None:
+        def ended(_: None) -> None:
             nonlocal left
             left -= 1
             if not left:
-                self._resume((score(task, episodes, self.trainer_state, group), lambda: self._finished.append(group)))
+                scoring = score(traces, self.settings.sampling, self.trainer_state)
+                self._resume((scoring, lambda group: self._finished.append(group)))
 
         self.open += 1
-        for episode in episodes:
-            self._resume((episode.play(), ended))
+        for trace in traces:
+            session = Session(trace, self.renderer, self.settings, self.engine.context_length, task.env is not None)
+            self._resume((run_episode(session), ended))
 
     def poll(self) -> list[Group]:
         """Work for a short while, and return the groups that are finished."""
@@ -95,16 +99,16 @@ class Player:
 
     def cancel(self) -> None:
         """Drop all open groups, and close their envs."""
-        for request, (job, _) in self._sampling.items():
+        for request, (coroutine, _) in self._sampling.items():
             self.engine.abort(request)
-            job.close()
-        for call, ((job, _), _) in self._calling.items():
+            coroutine.close()
+        for call, ((coroutine, _), _) in self._calling.items():
             call.future.cancel()
-            job.close()
+            coroutine.close()
         self._sampling, self._calling, self._finished, self.open = {}, {}, [], 0
 
     def _collect_calls(self) -> bool:
-        """Resume the jobs whose calls have ended, in the order of the calls. Returns whether there were any."""
+        """Resume the coroutines whose calls have ended, in the order of the calls. Returns whether there were any."""
         background.wait([], 0)
         for call, (_, started) in self._calling.items():
             if (patience := started + call.patience - time.monotonic()) > 0 and not call.future.done():
@@ -122,13 +126,13 @@ class Player:
         return bool(ended)
 
     def _resume(self, running: _Running, value: Any = None, error: BaseException | None = None) -> None:
-        job, then = running
+        coroutine, then = running
         try:
-            awaited = job.send(value) if error is None else job.throw(error)
-        except StopIteration:
-            awaited = None
+            awaited = coroutine.send(value) if error is None else coroutine.throw(error)
+        except StopIteration as end:
+            awaited, value = None, end.value
         if awaited is None:  # Outside the handler, or a reward's traceback would open with the StopIteration.
-            then()
+            then(value)
         elif isinstance(awaited, Request):
             self._sampling[awaited] = running
             self.engine.add(awaited)

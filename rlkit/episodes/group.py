@@ -1,0 +1,114 @@
+"""The finished episodes of one task: their rewards, and their rows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlkit.data.batch import RESERVED
+from rlkit.engines import Sampling
+from rlkit.episodes.awaitables import result_of
+from rlkit.episodes.trace import Trace, to_rows
+from rlkit.rewards.rubric import Scores, add_up
+
+
+@dataclass
+class Group:
+    """The episodes of one task, as plain values.
+
+    Attributes:
+        id: The task's id.
+        rewards: That of each episode; NaN where it was not scored.
+        rows: For ``from_rows``. Empty if the prompt was too long, or no env started.
+        failures: For the env (``"env"``) and each reward (``"rewards/<name>"``), the traceback of each call; empty
+            for a call that worked.
+        missing: For each reward, whether it gave no score, for each completion that it got.
+        too_long: Says which prompt was skipped, if it was.
+    """
+
+    id: int
+    rewards: list[float] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    failures: dict[str, list[str]] = field(default_factory=dict)
+    missing: dict[str, list[bool]] = field(default_factory=dict)
+    too_long: str = ""
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether two of its episodes have different rewards."""
+        return len({reward for reward in self.rewards if not math.isnan(reward)}) > 1
+
+
+async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any) -> Group:
+    """Reward the finished episodes of a task, and make their rows."""
+    task = traces[0].task
+    if too_long := next((trace.too_long for trace in traces if trace.too_long), ""):
+        return Group(task.id, [math.nan] * len(traces), too_long=too_long)
+    group, scores = Group(task.id), Scores()
+    if task.env is not None:
+        group.failures["env"] = [trace.failure for trace in traces]
+    whole = [trace for trace in traces if trace.calls and not trace.failure]
+    if task.rubric is not None and whole:
+        scores = await result_of(task.rubric.submit(task.row, trainer_state=trainer_state, **_arguments(whole)))
+        for name, values in scores.parts.items():
+            group.missing[f"rewards/{name}"] = list(map(math.isnan, values))
+            error = scores.errors.get(name)
+            group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
+    _assign(whole, scores)
+    group.rewards = [trace.reward for trace in traces]
+    extra = {trace.episode: {name: values[i] for name, values in scores.extra.items()} for i, trace in enumerate(whole)}
+    logged = {name: sum(values) / len(values) for name, values in scores.metrics.items()}
+    shared = {"temperature": sampling.temperature, "sampling": sampling.cuts}
+    for trace in traces:
+        if trace.calls:
+            columns = _columns(trace, extra.get(trace.episode, {})) | shared | {"metrics": logged | trace.metrics}
+            group.rows += [columns | row for row in to_rows(trace)]
+    return group
+
+
+def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
+    return {
+        "messages": [trace.turns for trace in traces],
+        "stop_reason": [trace.stop_reason for trace in traces],
+        **{name: [value] * len(traces) for name, value in traces[0].task.row.items()},
+        "prompts": [trace.prompt for trace in traces],
+        # As in TRL, a completion has the form of its prompt.
+        "completions": [trace.calls[-1].text if isinstance(trace.prompt, str) else trace.turns for trace in traces],
+        "completion_ids": [trace.sampled_ids() for trace in traces],
+    }
+
+
+def _assign(traces: Sequence[Trace], scores: Scores) -> None:
+    """Add the rubric's scores to the envs' rewards. What is not for a token of its own goes on the last."""
+    own = [trace.rewards.get("env", math.nan) for trace in traces]
+    parts = [own]
+    if scores.total:
+        # Beside a reward function's verdict, an env that paid nothing has paid 0.
+        own = [0.0 if math.isnan(x) and not math.isnan(y) else x for x, y in zip(own, scores.total, strict=True)]
+        parts = [own, scores.total]
+    for i, (trace, total) in enumerate(zip(traces, add_up(parts), strict=True)):
+        trace.rewards |= {name: values[i] for name, values in scores.parts.items()}
+        if scores.errors or math.isnan(total):
+            continue
+        trace.reward = total
+        if per_token := scores.tokens.get(i, ()):
+            remaining = iter(per_token)
+            for call in trace.calls:
+                call.token_rewards = list(itertools.islice(remaining, len(call.generation.ids)))
+        trace.calls[-1].reward += total - trace.rewards.get("env", 0.0) - sum(per_token)
+
+
+def _columns(trace: Trace, extra: dict[str, Any]) -> dict[str, Any]:
+    task = trace.task
+    columns = {f"task_{name}" if name in RESERVED else name: value for name, value in {**task.row, **extra}.items()}
+    columns |= {"rewards": trace.rewards, "stop_reason": trace.stop_reason}
+    columns |= {"prompt": trace.prompt, "completion": trace.calls[-1].text}
+    if task.env is not None:
+        columns["turns"] = trace.turns
+    if task.name is not None:
+        columns["task"] = task.name
+    return columns
