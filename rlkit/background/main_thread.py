@@ -151,8 +151,8 @@ class _MainThread:
                 del self.running[depth:]
                 call.finish(error=error)
                 code = error.code if isinstance(error, SystemExit) else None
-                if isinstance(error, KeyboardInterrupt) or (isinstance(code, int) and code > 128):
-                    raise  # From a signal's handler: the run is being stopped.
+                if isinstance(error, KeyboardInterrupt) or code in (128 + signal.SIGHUP, 128 + signal.SIGTERM):
+                    raise  # From a signal's handler: the run is being stopped. A model may write exit(255).
             else:
                 call.finish(result)
 

@@ -7,7 +7,8 @@ ends it even in ``9**9**9``. The exceptions are for code that waits, so that the
 - What is marked ``threadsafe`` runs on a thread.
 - So does an env's method or a tool that has been seen to wait, unless it uses signals.
 
-An episode that holds an object which is tied to a thread stays on that thread.
+An env's method or a tool that evaluates text stays on the main thread, unless it is marked. An episode that holds an
+object which is tied to a thread stays on that thread.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from typing import Any, Literal, TypeVar
 
 from rlkit.background import event_loop, main_thread, traits
 from rlkit.background.call import Call
+from rlkit.background.habits import habits
 from rlkit.background.threads import Lane
 from rlkit.background.traits import Function
 
@@ -39,22 +41,25 @@ def threadsafe(function: F) -> F:
 
 
 class Worker:
-    """Makes the calls of one episode. The caller must wait for them with ``wait``."""
+    """Makes the calls of one episode. The caller must wait for them with ``wait``, if it ``serves`` the main thread."""
 
-    def __init__(self, place: Place = "main") -> None:
-        self._lane, self._place = Lane(), place
+    def __init__(self, place: Place = "main", serves: bool = True) -> None:
+        self._lane, self._place, self._serves = Lane(), place, serves
 
     def submit(self, function: Function, /, *args: Any, timeout: float = math.inf) -> Call:
         """Start ``function(*args)``, plain or async."""
         place, bound = _usual_place(function), functools.partial(function, *args)
+        at_hand = self._serves and main_thread.main_is_at_hand()
         if not traits.is_async(function):
-            habits = traits.habits(function)
-            place, bound = "thread" if habits.waits else place, functools.partial(habits.observe, bound)
+            seen = habits(function)
+            place, bound = "thread" if seen.waits else place, functools.partial(seen.observe, bound)
+        if place != "main" and at_hand and not traits.is_threadsafe(function) and traits.evaluates_text(function):
+            place = "main"
         if place != self._place and not traits.is_tied_to_a_thread(function):
             self._place = place
         call = Call(bound, timeout)
         call.context.run(_episode.set, self)
-        call.context.run(main_thread.leave_calls_to_main, main_thread.main_is_at_hand())
+        call.context.run(main_thread.leave_calls_to_main, at_hand)
         return _start(call, self._place, self._lane)
 
     def close(self) -> None:
@@ -67,7 +72,7 @@ def call_tool(function: Function, timeout: float) -> Call:
     episode = _episode.get()
     if episode is not None and episode._place != "loop":
         return copy.copy(episode).submit(function, timeout=timeout)
-    with contextlib.closing(Worker("loop" if episode else "main")) as worker:
+    with contextlib.closing(Worker("loop") if episode else Worker(serves=False)) as worker:
         return worker.submit(function, timeout=timeout)
 
 

@@ -1,35 +1,25 @@
-"""What can be told of a function that decides where it runs."""
+"""What a function's code and objects say about where it can run."""
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import gc
 import inspect
-import signal
 import sys
-import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from rlkit.background.call import Interrupted
-from rlkit.background.main_thread import is_main
 from rlkit.background.threads import submit
 
 Function = Callable[..., Any]
 
-_LONG_WAIT = 0.01
-_QUICK_CALLS = 20
-"""After so many calls in a row without a long wait, a function no longer counts as one that waits."""
-_FAR_OFF = 1e7
 _MOST_SEARCHED = 1000
 _ROUTINES = (types.FunctionType, types.MethodType)
 _AWAITS = {"GET_AWAITABLE", "GET_AITER"}
+_evaluates: dict[types.CodeType, bool] = {}
 
 
 def layers(function: Function) -> list[Any]:
@@ -66,81 +56,31 @@ def _has_await(code: types.CodeType) -> bool:
     return any(instruction.opname in _AWAITS for instruction in dis.get_instructions(code))
 
 
-@dataclass
-class Habits:
-    """What the calls of a plain function have shown.
+def evaluates_text(function: Function) -> bool:
+    """Whether it calls ``eval``, ``exec`` or a SymPy parser: itself, or through its own module's functions or methods.
 
-    Attributes:
-        needs_main: It has used signals, or has had to be interrupted while it computed.
+    It is then likely to run what a model wrote, such as ``9**9**9``.
     """
-
-    needs_main: bool = False
-    _credit: int = 0
-    _measure: bool = True
-
-    @property
-    def waits(self) -> bool:
-        """Whether it spends its time waiting, as for a server, and may do so on a thread."""
-        return self._credit > 0 and not self.needs_main
-
-    def observe(self, function: Callable[[], Any]) -> Any:
-        """Call it. The exact measure costs more, so it is taken at the first call, and after one that was slow."""
-        exact, interrupted = self._measure and is_main(), False
-        before, start, computed = _schedule() if exact else None, time.monotonic(), time.thread_time()
-        try:
-            with self._noting_alarms() if exact else contextlib.nullcontext():
-                return function()
-        except (ValueError, Interrupted) as error:
-            interrupted = isinstance(error, Interrupted)
-            self.needs_main |= "main thread" in str(error)
-            raise
-        finally:
-            computed = time.thread_time() - computed
-            idle = time.monotonic() - start - computed
-            if before and (after := _schedule()):
-                # A thread that waits for the GIL wakes at each switch interval.
-                sleeps, queued = after[0] - before[0], after[1] - before[1]
-                idle = idle - queued - sleeps * sys.getswitchinterval() if sleeps else 0.0
-            waited = idle > max(_LONG_WAIT, computed / 2)
-            self.needs_main |= interrupted and is_main() and not waited
-            self._measure = waited or (exact and time.monotonic() - start - computed > _LONG_WAIT)
-            if not waited:
-                self._credit = max(0, self._credit - 1)
-            elif exact or self._credit:
-                self._credit = _QUICK_CALLS
-
-    @contextlib.contextmanager
-    def _noting_alarms(self) -> Iterator[None]:
-        """Sets an alarm that never rings, to see if the function replaces it."""
-        if any(signal.getitimer(signal.ITIMER_REAL)):
-            yield
-            return
-        signal.setitimer(signal.ITIMER_REAL, _FAR_OFF, _FAR_OFF)
-        try:
-            yield
-        finally:
-            self.needs_main |= signal.setitimer(signal.ITIMER_REAL, 0)[1] != _FAR_OFF
+    inner = inspect.unwrap(layers(function)[-1])
+    owner = type(getattr(inner, "__self__", inner))
+    routine = inner if type(inner) in _ROUTINES else owner.__call__
+    if (code := getattr(routine, "__code__", None)) is None:
+        return False
+    if code not in _evaluates:
+        _evaluates[code] = _finds_evaluation(code, routine.__globals__, owner)
+    return _evaluates[code]
 
 
-_habits: dict[Any, Habits] = {}
-
-
-def habits(function: Function) -> Habits:
-    """Shared by all the instances of a method or a closure."""
-    inner = layers(function)[-1]
-    inner = inner if isinstance(inner, type) else inspect.unwrap(inner)
-    return _habits.setdefault(getattr(inner, "__code__", inner if isinstance(inner, type) else type(inner)), Habits())
-
-
-def _schedule() -> tuple[int, float] | None:
-    """How often this thread has gone to sleep, and for how many seconds it has waited for a core. Linux only."""
-    try:
-        import resource
-
-        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued
-    except (AttributeError, OSError):
-        return None
+def _finds_evaluation(start: types.CodeType, module: dict[str, Any], owner: type) -> bool:
+    codes = [start]
+    for code in codes:
+        built_in = {x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"}
+        if built_in & {"eval", "exec"} or {"sympify", "parse_expr"} & set(code.co_names):
+            return True
+        named = [x for name in code.co_names for x in (module.get(name), getattr(owner, name, None))]
+        near = [*code.co_consts, *(x.__code__ for x in named if type(x) in _ROUTINES and x.__globals__ is module)]
+        codes += [x for x in near if isinstance(x, types.CodeType) and x not in codes]
+    return False
 
 
 def is_tied_to_a_thread(function: Function) -> bool:

@@ -29,7 +29,7 @@ from rlkit import (
     background,
 )
 from rlkit.data import column
-from rlkit.envs import check_env
+from rlkit.envs import Tool, check_env
 from rlkit.rewards import Rubric
 
 CALL = f"<tool_call>{json.dumps({'name': 'tool', 'arguments': {}})}</tool_call>"
@@ -329,6 +329,74 @@ def test_plain_code_that_waits_overlaps_once_it_has_been_seen_to(play, mode, whe
     waiting = True
     play(tasks, mode, size=3)
     assert sorted(on_threads[-3:]) == [0, 1, 2]
+
+
+def test_a_method_that_waits_only_now_and_then_soon_stops_holding_up_the_main_thread():
+    on_main = []
+
+    def step(turn):
+        if turn % 30 == 29:
+            on_main.append(threading.current_thread() is threading.main_thread())
+            time.sleep(0.1)
+
+    for turn in range(150):
+        worker = background.Worker()
+        background.wait([worker.submit(step, turn)], 20)
+        worker.close()
+    assert on_main[-1:] == [False] and len(on_main) == 5
+
+
+def value_of(text):
+    return eval(text)
+
+
+@pytest.mark.parametrize("mode", ["step", "async"])
+@pytest.mark.parametrize("where", ["tool", "async tool", "async env"])
+def test_code_that_waits_and_evaluates_text_is_interrupted_too(play, mode, where):
+    texts = itertools.chain(["7", "9**9**9"], itertools.repeat("7"))
+
+    def next_text():  # Anywhere else, the power would freeze the test.
+        return next(texts) if threading.current_thread() is threading.main_thread() else "0"
+
+    def plain():
+        time.sleep(0.05)
+        return value_of(next_text())
+
+    async def awaits():
+        await asyncio.sleep(0)
+        return value_of(next_text())
+
+    class Env(Won):
+        async def step(self, message):
+            await asyncio.sleep(0)
+            return Step(reward=self.value(), done=True)
+
+        def value(self):
+            return eval(next_text())
+
+    if where == "async env":
+        batch = play(Tasks([{}], env=Env), mode, size=3, env_timeout=0.5)
+        assert sorted(column(batch, "stop_reason")) == ["stop", "stop", "timeout"]
+        return
+    env = ToolEnv([Tool("tool", "", {}, plain if where == "tool" else awaits)], timeout=0.5)
+    batch = play(Tasks(["go"], one, env=env), mode, size=3)
+    assert sorted(results(batch)) == ["7", "7", "Error: tool gave no result within 0.5 s."]
+
+
+def test_such_a_tool_also_answers_outside_a_collector():
+    async def tool():
+        return value_of(await asyncio.sleep(0, "7"))
+
+    step = asyncio.run(asyncio.wait_for(ToolEnv([tool]).step(TOOL_CALL), 20))
+    assert step.messages[0]["content"] == "7"
+
+
+@pytest.mark.parametrize("code", [0, 255, "bye"])
+def test_a_tool_that_exits_does_not_end_the_run(play, code):
+    def tool():
+        raise SystemExit(code)
+
+    assert all("SystemExit" in text for text in results(play(Tasks(["go"], one, env=ToolEnv([tool])))))
 
 
 @pytest.mark.parametrize("awaits", [False, True])
