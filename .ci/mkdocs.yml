@@ -56,6 +56,7 @@ nav:
       - policy.md
       - engines.md
       - collectors.md
+      - episodes.md
       - chat.md
       - transforms.md
       - buffers.md
@@ -82,4 +83,5 @@ nav:
       - performance.md
   - Reference:
       - architecture.md
+      - internals.md
       - api.md

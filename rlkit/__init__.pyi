@@ -2,6 +2,7 @@ from . import collectors as collectors
 from . import data as data
 from . import engines as engines
 from . import envs as envs
+from . import episodes as episodes
 from . import models as models
 from . import objectives as objectives
 from . import rewards as rewards
