@@ -10,7 +10,8 @@ from rlkit.errors import InputError
 from rlkit.tasks.columns import listed
 from rlkit.tasks.formats import file_format
 
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing|uation|set)?(?![a-z])", re.IGNORECASE)
+HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_SPLIT = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT_SPLITS)})(?:ing|uation|set)?(?![a-z])", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "metadata.json")
 
 

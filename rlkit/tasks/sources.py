@@ -12,13 +12,11 @@ from typing import Any
 from rlkit.errors import InputError, import_extra
 from rlkit.tasks.arrow import read_dataset, read_frame
 from rlkit.tasks.columns import listed, match
-from rlkit.tasks.folders import check_shards, is_saved_dataset, matching, shards
+from rlkit.tasks.folders import HELD_OUT_SPLITS, check_shards, is_saved_dataset, matching, shards
 from rlkit.tasks.formats import file_format, read_file
 from rlkit.tasks.rows import Rows, Splits, StreamedRows
 
 Source = str | os.PathLike[str] | Iterable[Any] | Callable[[], Iterable[Any]]
-
-_HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 def read_rows(source: Source, split: str | None = None) -> Rows | StreamedRows:
@@ -49,15 +47,20 @@ def read_rows(source: Source, split: str | None = None) -> Rows | StreamedRows:
 
 
 def held_out_split(source: Source) -> str | None:
-    """The split to evaluate on when none is named: never ``train``, if a local source has several."""
-    if not isinstance(source, str | os.PathLike) or not (path := Path(source).expanduser()).exists():
+    """The split to evaluate on when none is named: never ``train``, if the source has several."""
+    if _is_paths(source):
+        return next(filter(None, map(held_out_split, source)), None)  # type: ignore[arg-type]
+    if not isinstance(source, str | os.PathLike):
         return None
-    if path.is_file() and file_format(path) not in (".json", ".xlsx"):
-        return None
-    name, found = _open(source)
+    if isinstance(source, str) and _is_hub_id(source):
+        name, found = source, _download(source, None)
+    elif (path := Path(source).expanduser()).is_dir() or (path.exists() and file_format(path) in (".json", ".xlsx")):
+        name, found = _open(source)
+    else:
+        return held_out_split(matching(str(path))) if _is_glob(path) else None
     if not isinstance(found, dict) or len(found) == 1:
         return None
-    if not (keys := [key for wanted in _HELD_OUT_SPLITS if (key := match(wanted, list(found)))]):
+    if not (keys := [key for wanted in HELD_OUT_SPLITS if (key := match(wanted, list(found)))]):
         raise InputError(f"{name} has no held-out split (found: {listed(list(found))}). Name one with --eval_split.")
     return keys[0]
 
@@ -65,6 +68,10 @@ def held_out_split(source: Source) -> str | None:
 def _is_hub_id(source: str) -> bool:
     looks_like_one = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and not file_format(Path(source))
     return bool(looks_like_one) and not os.path.exists(source)
+
+
+def _is_glob(path: Path) -> bool:
+    return not os.path.exists(path) and bool(re.search(r"[*?[]", str(path)))
 
 
 def _is_paths(source: Any) -> bool:
@@ -81,7 +88,7 @@ def _is_path(value: Any) -> bool:
     return os.path.isdir(path) and ("/" in value.strip("/") or is_saved_dataset(Path(path)) or value.endswith("/"))
 
 
-def _download(source: str, split: str) -> Any:
+def _download(source: str, split: str | None) -> Any:
     name, _, config = source.partition(":")
     datasets = import_extra("datasets", "data")
     try:
@@ -100,7 +107,7 @@ def _open(source: Any) -> tuple[str, Rows | StreamedRows | Splits]:
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         return str(path), _open_folder(path)
-    if not os.path.exists(path) and re.search(r"[*?[]", str(path)):
+    if _is_glob(path):
         return str(path), read_rows(matching(str(path)))
     return str(path), read_file(path)
 

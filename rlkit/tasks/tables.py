@@ -12,7 +12,7 @@ from typing import Any
 
 from rlkit.errors import InputError
 from rlkit.tasks.cells import read_cells
-from rlkit.tasks.columns import folded, has_usual_name
+from rlkit.tasks.columns import folded, has_usual_name, match
 from rlkit.tasks.rows import MAX_ROW_CHARACTERS, TOO_LONG, Rows
 
 logger = logging.getLogger(__name__)
@@ -49,8 +49,7 @@ def table_rows(name: str, records: Iterator[Record], advice: str) -> Rows:
     if twice := [column for i, column in enumerate(header) if column and column in header[:i]]:
         raise InputError(f'{name}, line {start}: two columns are named "{twice[0]}". Rename one.')
     width = _width(header)
-    names = [folded(column) for column in header[:width]]
-    last_word = names[-1].rpartition("_")[2]
+    order, names, longest = header, sorted(map(_name, header[:width])), max(map(len, header)) + 8
     rows: list[dict[str, Any]] = []
     lines = []
     for line, cells in itertools.chain(top[first + 1 :], records):
@@ -58,10 +57,11 @@ def table_rows(name: str, records: Iterator[Record], advice: str) -> Rows:
             raise InputError(
                 f"{name}, line {line}: {len(cells)} cells under the {width} names on line {start}. {advice}"
             )
-        may_be_header = len(cells) >= width and last_word in cells[width - 1].casefold()
-        if may_be_header and all(folded(cell.strip('\ufeff"')) == n for cell, n in zip(cells, names, strict=False)):
+        may_be_header = len(cells) >= width and len(last := cells[width - 1]) < longest and _name(last) in names
+        if may_be_header and sorted(map(_name, cells[:width])) == names:  # Files were joined, perhaps in other orders.
+            order = [match(cell.strip('\ufeff"'), header) or "" for cell in cells[:width]]
             continue
-        row = dict(zip(header, cells, strict=False))
+        row = dict(zip(order, cells, strict=False))
         row.pop("", None)
         rows.append(row)
         lines.append(line)
@@ -80,6 +80,10 @@ def find_header(top: Sequence[Record]) -> int:
     if max(widths) == 1:
         return next((i for i, (_, cells) in enumerate(top[:3]) if has_usual_name(cells)), 0)
     return next(i for i, width in enumerate(widths) if width > 1)
+
+
+def _name(cell: str) -> str:
+    return folded(cell.strip('\ufeff"'))
 
 
 def _width(cells: Sequence[str]) -> int:

@@ -16,7 +16,8 @@ class Task:
     """One draw from a task source. All the episodes of a group play the same task.
 
     Attributes:
-        id: The number of the draw, unique in a run. It becomes the batch's ``group``.
+        id: The number of the draw. It becomes the batch's ``group``; a collector raises one that is not above all
+            earlier ones.
         prompt: The row's prompt, or ``None`` where the env writes its own.
         row: The row's other columns. Rewards get them by keyword, and the batch keeps them.
         seed: For an env's own randomness: the same for the group, different for each draw.

@@ -122,6 +122,7 @@ def test_save_to_disk_folders(tmp_path):
     datasets.DatasetDict(test=dataset.select([5]), train=dataset).save_to_disk(tmp_path / "two")
     assert list(read_rows(tmp_path / "one")) == list(read_rows(str(tmp_path / "two"))) == ROWS
     assert held_out_split(tmp_path / "one") is None
+    assert held_out_split([tmp_path / "two"]) == held_out_split(tmp_path / "tw*") == held_out_split(tmp_path / "two")
     assert list(read_rows(tmp_path / "two", held_out_split(tmp_path / "two"))) == ROWS[5:]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from rlkit.errors import InputError, RunError
 from rlkit.tasks.rows import MAX_ROW_CHARACTERS
-from rlkit.tasks.sources import read_rows
+from rlkit.tasks.sources import held_out_split, read_rows
 
 ROWS = [
     {"prompt": "What is 2, plus 2?", "answer": "007"},
@@ -155,7 +155,9 @@ def test_parquet_datasets_and_frames(tmp_path, read):
 def test_a_hub_id_carries_its_config_and_split(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     (tmp_path / "test.jsonl").write_text(lines(ROWS[:2]), "utf-8")
-    card = "---\nconfigs:\n- config_name: main\n  data_files:\n  - split: test\n    path: test.jsonl\n---\n"
+    card = "---\nconfigs:\n- config_name: main\n  data_files:\n"
+    card += "".join(f"  - split: {split}\n    path: {split}.jsonl\n" for split in ("train", "test")) + "---\n"
+    (tmp_path / "train.jsonl").write_text(lines(ROWS[:1]), "utf-8")
     (tmp_path / "README.md").write_text(card)
     load = datasets.load_dataset
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
@@ -164,7 +166,7 @@ def test_a_hub_id_carries_its_config_and_split(tmp_path, monkeypatch):
         "load_dataset",
         lambda name, *a, **k: load({"owner/sums": str(tmp_path)}[name], *a, cache_dir=str(tmp_path / ".cache"), **k),
     )
-    assert list(read_rows("owner/sums:main", "test")) == ROWS[:2]
+    assert list(read_rows("owner/sums:main", held_out_split("owner/sums:main"))) == ROWS[:2]
     with pytest.raises(InputError, match="did not load from the hub"):
         read_rows("owner/sums:other", "test")
 

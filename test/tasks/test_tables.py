@@ -141,6 +141,11 @@ def test_a_repeated_header_is_no_row(file, again):
     assert rows.origin(1).endswith("line 4")
 
 
+def test_files_that_were_joined_may_have_their_columns_in_other_orders(file):
+    rows = read_rows(file(",prompt,answer\n0,a,1\n,Answer,prompt\n0,2,b\n"))
+    assert list(rows) == [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2"}]
+
+
 def workbook(path, **sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
