@@ -23,6 +23,16 @@ SECRET = "hunter2Zq"
         {"command": f"serve --port 1 --api-key {SECRET}"},
         {"command": f"serve --url=https://example.com/?token={SECRET}"},
         {"args": ["--verbose", "--token", SECRET]},
+        *({name: SECRET} for name in ["api_key_search", "accessKeyId", "hftoken", "pw"]),
+        {"headers": [["x-api-key", SECRET]]},
+        {"headers": [f"X-API-Key: {SECRET}"]},
+        {"command": f"mcp-remote url --header 'Authorization: Basic {SECRET}'"},
+        {"command": f"curl -u me:{SECRET} host"},
+        {"dsn": f"me:{SECRET}@tcp(db:3306)/x"},
+        {"url": f"postgres://me@example.com:{SECRET}@db/x"},
+        {"url": f"https://hooks.slack.com/services/{SECRET}"},
+        {"env": [{"name": "API_KEY", "value": SECRET}]},
+        {"body": f"{{'api_key': '{SECRET}'}}"},
         {"body": f'{{"client_secret": "{SECRET}"}}'},
     ],
     ids=str,
@@ -43,7 +53,15 @@ def test_only_the_secret_is_hidden():
         "eos_token": ".",
     }
     plain |= {"columns": {"key": "answer"}, "cost_per_token": 0.1}
+    plain |= {"api_key_env": "JUDGE_KEY", "image": "python:3@sha256:ab", "system_prompt": "The secret: patience."}
     assert without_secrets(plain) == plain
+
+
+def test_a_secret_in_an_environment_variable_is_hidden_where_a_tool_quotes_it(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "ab/cd+42==")
+    monkeypatch.setenv("PWD", "/data/run7")
+    text = "ab/cd+42== in /data/run7: 401 for https://example.com/?k=ab%2Fcd%2B42%3D%3D"
+    assert secret_remover({})(text) == "*** in /data/run7: 401 for https://example.com/?k=***"
 
 
 def test_no_flag_of_a_recipe_is_taken_for_a_secret():
