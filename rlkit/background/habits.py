@@ -25,7 +25,7 @@ _QUICK_CALLS, _MOST_QUICK_CALLS = 20, 10_000
 The number grows each time that this proves wrong, as for an env whose last step alone is slow.
 """
 _FAR_OFF = 1e7
-_WRONG_THREAD = re.compile("(main|same|different) thread")
+_WRONG_THREAD = re.compile("(main|same|different|event loop in) thread")
 
 
 @dataclass

@@ -84,17 +84,21 @@ def export(model: Any, folder: RunFolder, name: str, merge_lora: bool, step: int
 
 def _keep_users_files(old: Path, new: Path, new_files: Mapping[str, str]) -> None:
     old_files = _manifest(old).get("files", {})
+    # An export is an adapter or a whole model. Where there are both, the kind that is not replaced is the user's.
+    kinds = _kinds_of_weights(old)
+    replaced = _kinds_of_weights(new) if len(kinds) > 1 else kinds
     for path in sorted(old.iterdir()):
         name, checksums = path.name, {files[path.name] for files in (old_files, new_files) if path.name in files}
+        weights = _WEIGHTS.fullmatch(name)
         if (
             name == _MANIFEST
-            or _WEIGHTS.fullmatch(name)
+            or (weights and weights[1] in replaced)
             or (checksums and path.is_file() and checksum(path) in checksums)
         ):
             continue
         if name == "README.md":
             (new / name).unlink(missing_ok=True)
-        elif (new / name).exists() or name in _SAY_WHAT_TO_LOAD:
+        elif weights or (new / name).exists() or name in _SAY_WHAT_TO_LOAD:
             names = (f"{path.name}.old{i or ''}" for i in itertools.count())
             name = next(x for x in names if not (old / x).exists())
             logger.warning("%s is not as this export writes it, and is kept as %s.", path, name)
@@ -102,6 +106,10 @@ def _keep_users_files(old: Path, new: Path, new_files: Mapping[str, str]) -> Non
             shutil.copytree(path, new / name, symlinks=True, copy_function=_link)
         else:
             _link(path, new / name)
+
+
+def _kinds_of_weights(folder: Path) -> set[str | None]:
+    return {match[1] for path in folder.iterdir() if (match := _WEIGHTS.fullmatch(path.name))}
 
 
 def _link(source: Any, target: Any) -> None:

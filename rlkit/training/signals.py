@@ -51,6 +51,8 @@ class StopSignal:
                 self.received = number
                 raise self.error()
             yield
+            if self._at_once and self.received:  # A bare ``except`` has swallowed it, and perhaps scored it as 0.
+                raise self.error()
         finally:
             self._at_once = False
 

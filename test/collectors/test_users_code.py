@@ -346,6 +346,18 @@ def test_a_method_that_waits_only_now_and_then_soon_stops_holding_up_the_main_th
     assert on_main[-1:] == [False] and len(on_main) == 5
 
 
+def test_a_waiting_tool_that_fails_on_a_thread_goes_back_to_the_main_one(play):
+    def tool():
+        time.sleep(0.05)
+        if threading.current_thread() is not threading.main_thread():
+            asyncio.get_event_loop()
+        return 7
+
+    tasks = Tasks(["go"], one, env=ToolEnv([tool]))
+    play(tasks), play(tasks)
+    assert results(play(tasks)) == ["7", "7"]
+
+
 def value_of(text):
     return eval(text)
 

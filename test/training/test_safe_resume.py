@@ -60,6 +60,17 @@ def test_a_best_model_that_is_later_than_the_checkpoint_is_replaced_only_by_a_be
     assert files(tmp_path / "best") == files(tmp_path / "final") != best
 
 
+def test_a_model_that_the_user_merged_into_final_is_kept(model_folder, tmp_path):
+    def adapted():
+        return Policy.from_pretrained(model_folder, device="cpu", dtype="float32", lora=LoRA(r=2))
+
+    train(tmp_path, 1, policy=adapted()).save_pretrained(final := tmp_path / "final", merge=True)
+    merged = (final / "model.safetensors").read_bytes()
+    train(tmp_path, 2, policy=adapted(), resume=True)
+    assert (final / "model.safetensors.old").read_bytes() == merged
+    assert [path.name for path in final.glob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
 @pytest.mark.parametrize("crashed", [False, True], ids=["", "between the renames"])
 def test_the_users_own_files_in_final_are_kept(crashed, model_folder, tmp_path):
     def policy():

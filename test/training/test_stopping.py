@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from launch import lines
-from loops import assert_ends_as_if_unbroken, saved, train
+from loops import Batches, assert_ends_as_if_unbroken, saved, train
 
 from rlkit import Run, RunError
 from rlkit.training.signals import StopSignal
@@ -34,6 +34,19 @@ def test_a_hangup_saves_the_step(tmp_path):
         train(tmp_path / "run", in_step=hang_up)
     assert saved(tmp_path / "run") == ["step-2"]
     assert_ends_as_if_unbroken(tmp_path / "run")
+
+
+def test_a_batch_whose_reward_swallowed_the_signal_is_dropped(tmp_path):
+    class Swallows(Batches):
+        def __next__(self):
+            if self.drawn == 2:
+                with contextlib.suppress(BaseException):
+                    signal.raise_signal(signal.SIGTERM)
+            return super().__next__()
+
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path / "run", collector=Swallows())
+    assert saved(tmp_path / "run") == ["step-2"]
 
 
 def test_under_nohup_a_hangup_stops_nothing(tmp_path):
