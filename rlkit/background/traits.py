@@ -77,7 +77,7 @@ def _finds_evaluation(start: types.CodeType, module: dict[str, Any], owner: type
         built_in = {x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"}
         if built_in & {"eval", "exec"} or {"sympify", "parse_expr"} & set(code.co_names):
             return True
-        named = [x for name in code.co_names for x in (module.get(name), getattr(owner, name, None))]
+        named: list[Any] = [x for name in code.co_names for x in (module.get(name), getattr(owner, name, None))]
         near = [*code.co_consts, *(x.__code__ for x in named if type(x) in _ROUTINES and x.__globals__ is module)]
         codes += [x for x in near if isinstance(x, types.CodeType) and x not in codes]
     return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rlkit.rewards.notation import HALF_OF_DAY, OTHER_OPTION, SCALE, in_ascii
+from rlkit.rewards.notation import HALF_OF_DAY, OTHER_OPTION, PREFIXED, SCALE, in_ascii
 from rlkit.rewards.numbers import DIGITS
 
 MAX_CHARACTERS = 20_000
@@ -20,7 +20,7 @@ _MARKER = re.compile(
 )
 _NUMBER = rf"(?:\\?[$€£])?-?(?:{DIGITS})(?:e[-+]?\d+)?"
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
-_TERM = rf"(?:\d*\.\d*\\overline\{{\d+\}}|{_NUMBER}|\\(?:[dt]?frac|sqrt|pi|infty)(?:{_GROUP})*|[π√])"
+_TERM = rf"(?:{PREFIXED}|\d*\.\d*\\overline\{{\d+\}}|{_NUMBER}|\\(?:[dt]?frac|sqrt|pi|infty)(?:{_GROUP})*|[π√])"
 _SUFFIX = rf" ?\\?%|!(?= ?=)|_\d+|_\{{\d+\}}|(?: {SCALE})+| ?{HALF_OF_DAY}|[a-z]{{1,3}}\b"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]{1,1000})\$\$|\\\[(?P<b>.{1,1000}?)\\\]|\\\((?P<c>.{1,1000}?)\\\)"

@@ -9,8 +9,9 @@ from fractions import Fraction
 
 from rlkit.rewards.numbers import DIGITS
 
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 SCALE = rf"(?i:{'|'.join(_SCALES)})s?\b"
+PREFIXED = r"(?i:0(?:x[\da-f]+|o[0-7]+|b[01]+))\b"
 HALF_OF_DAY = r"(?i:[ap]\.? ?m\b\.?)"
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*"
@@ -143,7 +144,9 @@ def _is_unit(value: str, spaced: bool, words: str) -> bool:
 
 
 def split_base(answer: str) -> tuple[str, int | None]:
-    """The digits of a numeral such as ``41_8``, and its base."""
+    """The digits of a numeral such as ``41_8`` or ``0x1F``, and its base."""
+    if found := re.fullmatch(f"(-?)({PREFIXED})", without_text(answer)):  # As algebra, it would be a product with 0.
+        return found[1] + found[2][2:].upper(), {"x": 16, "o": 8, "b": 2}[found[2][1].lower()]
     if found := _BASE.fullmatch(without_text(answer)):
         return found[1] + found[2].upper(), int(found[3])
     return answer, None

@@ -20,9 +20,11 @@ Cells = dict[int, Any]
 Doubt = tuple[int, str] | None
 
 _WHOLE = re.compile(r"[-+−]?\d+(?:[\s']\d{3})*")
-_COMMA = re.compile(r"[-+−]?(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f']\d{3})+),\d+(?:[eE][-+]?\d+| ?%)?")
-_POINT = re.compile(r"[-+−]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)\.\d+(?:[eE][-+]?\d+| ?%)?|[1-9]\d{0,2}(?:,\d{3}){2,}")
-_EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_AFTER = r"(?:[eE][-+]?\d+| ?[%€]| [^\W\d_]+)?"
+"""An exponent or a unit."""
+_COMMA = re.compile(rf"[-+−]?(?:\d+|[1-9]\d{{0,2}}(?:[. \u00a0\u202f']\d{{3}})+),\d+{_AFTER}")
+_POINT = re.compile(rf"[-+−]?(?:\d+|[1-9]\d{{0,2}}(?:,\d{{3}})+)\.\d+{_AFTER}|[1-9]\d{{0,2}}(?:,\d{{3}}){{2,}}")
+_EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}(?: ?€| [^\W\d_]+)?")
 _NUMBER = re.compile(r"-?[\d.,]+-?|\(\d+(?:\.\d+)?\)")
 _ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 _SEVERAL = re.compile(r"[-\d.]+(?:,[-\d.]+){2,}")
@@ -75,7 +77,7 @@ def _decimals(cells: Cells, semicolons: bool) -> tuple[Cells, Doubt]:
     if commas and (others or not semicolons):
         return {}, (commas[0], "may be a decimal or a list. Write 3.5 for the one, and 3, 5 for the other.")
     if commas:
-        return {i: re.sub(r"[.\s']", "", cells[i]).replace(",", ".") for i in commas + either}, None
+        return {i: re.sub(r"[.\s'](?=[\d%])", "", cells[i]).replace(",", ".") for i in commas + either}, None
     why = "may have a decimal mark or a thousands separator. Write 1234 or 1.2340, or save the file with commas."
     return {}, (either[0], why) if semicolons and either and not others else None
 

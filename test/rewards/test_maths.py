@@ -153,6 +153,8 @@ SAME = [
     ("a:b = 3:4", "3:4"),
     (r"2.5\text{ billion}", "2,500,000,000"),
     (r"\$2.5 \text{ million dollars}", "2500 thousand"),
+    ("3 lakh", "300,000"),
+    ("0x1f", "1F_{16}"),
     ("3 hundred thousand", r"3 \times 10^5"),
 ]
 DIFFERENT = [
@@ -194,6 +196,8 @@ DIFFERENT = [
     ("1:2", "0.5"),
     (r"2.5\text{ billion}", "2.5"),
     ("2.5 million", "2.5 billion"),
+    ("0x1F", "0x20"),
+    ("0b101", "0"),
     (r"\frac{1}{2} \text{ million}", "0.5"),
 ]
 RIGHT += [
@@ -209,6 +213,7 @@ RIGHT += [
     ("She wakes at 7am.", 7),
     ("It weighs 5kg in all.", 5),
     ("He came 3rd in the race.", 3),
+    ("In hexadecimal that makes 0x1F here.", "0x1f"),
     (r"That gives 0.\overline{6} in the end.", "2/3"),
 ]
 WRONG += [

@@ -146,6 +146,11 @@ def test_files_that_were_joined_may_have_their_columns_in_other_orders(file):
     assert list(rows) == [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2"}]
 
 
+def test_a_decimal_comma_may_stand_before_a_unit(file):
+    rows = read_rows(file("prompt;answer\na;3,5 cm\nb;1.250,5 €\nc;1.250 kg\n"))
+    assert rows.column("answer") == ["3.5 cm", "1250.5 €", "1250 kg"]
+
+
 def workbook(path, **sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
