@@ -34,8 +34,11 @@ class Reader:
         tokens = [re.escape(token) for token in turns.tokens_in(marks.answer)]
         headers = [rf"{tokens[0]}(?:[\w =.]*{tokens[1]}|\w*)"] if len(tokens) == 2 else []
         self._headers = [*headers, re.escape(marks.close.strip())] if marks.answer else []
+        self._stock = _decodes_as_its_backend(type(self.tokenizer))
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self._stock:  # The same text, without a check of each id's type that takes almost as long as decoding.
+            return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def read(self, ids: Sequence[int], opened: str, tools: Tools | None, prompt_ids: Sequence[int]) -> Message:
@@ -104,3 +107,9 @@ class Reader:
                 needed, headers = needed + header, [*headers, rf"\A{re.escape(header)}"]
         kept = {i: text for i, text in self.hidden.items() if text in needed and text not in self.turns.ends}
         return self.hidden.keys() - kept, re.compile("|".join([*headers, *map(re.escape, kept.values())]) or r"\A")
+
+
+def _decodes_as_its_backend(kind: type) -> bool:
+    from transformers import PreTrainedTokenizerFast  # Rewards import this package, and need no transformers.
+
+    return all(getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name) for name in ("decode", "_decode"))

@@ -19,7 +19,7 @@ from rlkit.errors import InputError
 Key = str | tuple[str, ...]
 Leaves = dict[tuple[str, ...], Any]
 
-TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int64, "policy_version": np.int64}
+TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int32, "policy_version": np.int64}
 """The token fields that are not float32."""
 _ID_KEYS = ("group", "episode", "part")
 _FLOAT_KEYS = ("temperature", "reward")

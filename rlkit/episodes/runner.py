@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
@@ -89,7 +90,9 @@ class EpisodeRunner:
         while self._collect_calls():
             pass
         if self._sampling:
-            for request, generation in self.engine.step():
+            answers = deque(self.engine.step())
+            while answers:  # Each is let go at once, or the garbage collector would pass over all their tokens.
+                request, generation = answers.popleft()
                 self._resume(self._sampling.pop(request), generation)
         elif self._calling and not self._finished:
             background.wait([call.future for call in self._calling], 0.05)

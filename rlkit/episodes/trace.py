@@ -127,4 +127,4 @@ def _tokens(chain: Sequence[tuple[int, Call]]) -> dict[str, Any]:
             if call.token_rewards:
                 tokens["reward"][place] = call.token_rewards
             tokens["reward"][place.stop - 1] += call.reward
-    return {"id": ids, **tokens}
+    return {"id": np.array(ids, np.int64), **tokens}

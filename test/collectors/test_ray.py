@@ -216,7 +216,7 @@ class TestOnOneCluster:
         assert not survivors([worker])
 
     def test_a_users_tool_works_on_a_worker(self, own):
-        policy = rlkit.Policy(tiny_model(), tiny_tokenizer("{{ tools | tojson }}" + CHATML))
+        policy = rlkit.Policy(tiny_model(), tiny_tokenizer(CHATML))
         with on_ray(rlkit.Tasks(ROWS, own("pid"), env=rlkit.ToolEnv([own("shout")])), policy, workers=1) as collector:
             batch = next(collector)
         assert "What to shout" in policy.tokenizer.decode(batch["tokens", "id"][0]) and batch["reward"].isfinite().all()

@@ -133,6 +133,6 @@ def test_each_trained_token_of_any_tree_of_calls_is_in_one_row_in_its_own_contex
         ends.append(context + ids)
         expected += [(turn, context + ids[: t + 1]) for t in range(len(ids)) if trained]
     rows = [row["tokens"] for row in to_rows(trace)]
-    found = [(row["turn"][t], row["id"][: t + 1]) for row in rows for t in row["sampled"].nonzero()[0]]
+    found = [(row["turn"][t], row["id"][: t + 1].tolist()) for row in rows for t in row["sampled"].nonzero()[0]]
     assert sorted(found) == sorted(expected)
     assert all(((row["turn"] > 0) == row["sampled"]).all() for row in rows)
