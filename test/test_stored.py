@@ -11,7 +11,7 @@ from tiny import ragged_batch
 
 import rlkit
 from rlkit.cli.main import main
-from rlkit.data import load_batch
+from rlkit.data import cat, load_batch
 from rlkit.data.batch import leaves
 from rlkit.report.folder import read_run
 
@@ -43,6 +43,19 @@ def test_a_buffer_opens_with_its_use_counts():
     batch = buffer.sample(3)
     assert_is_the_stored_batch(batch[(2 * batch["episode"] + batch["part"]).argsort()])
     assert len(buffer) == 0
+
+
+def test_a_batch_and_a_buffer_without_turns_join_rows_that_have_them():
+    old, buffer = load_batch("batch.safetensors"), rlkit.ReplayBuffer(10, max_uses=2)
+    buffer.load("buffer.safetensors")
+    new = old.clone().update({"group": old["group"] + 100, "episode": old["episode"] + 100})
+    new["tokens", "turn"] = new["tokens", "sampled"].int()
+    buffer.extend(new)
+    for joined in (cat([old, new]), buffer.sample(10)):
+        assert len(joined) == 2 * len(old)
+        assert torch.equal(
+            joined["tokens", "turn"] == 1, joined["tokens", "sampled"] & (joined["group"] >= 100)[:, None]
+        )
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

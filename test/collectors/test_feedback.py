@@ -8,7 +8,7 @@ from tiny import tiny_policy
 
 import rlkit
 from rlkit import AsyncCollector, Collector, Evaluator, InputError, LocalEngine, Tasks
-from rlkit.data import cat, column, from_rows, load_batch, save_batch
+from rlkit.data import cat, column, load_batch, save_batch
 from rlkit.tasks import Mixture
 from rlkit.transforms import token_rewards
 
@@ -128,16 +128,3 @@ def test_a_group_that_was_drawn_twice_trains_but_is_not_summed():
     assert rlkit.Learner(rlkit.GRPOLoss(policy)).step(twice)["grad_norm"] > 0
     with pytest.raises(InputError, match="doubled"):
         token_rewards(twice)
-
-
-def test_rows_without_turns_join_rows_with_them():
-    tokens = {"id": [5, 6, 7], "sampled": [False, True, True]}
-    old, new = (
-        from_rows([{"tokens": tokens}]),
-        from_rows([{"tokens": tokens | {"turn": [0, 1, 2]}, "group": 1, "episode": 1}]),
-    )
-    buffer = rlkit.ReplayBuffer(9)
-    for batch in (old, new):
-        buffer.extend(batch)
-    for joined in (cat([old, new]), buffer.sample(2)):
-        assert joined["tokens", "turn"].tolist() == [[0, 0, 0], [0, 1, 2]]
