@@ -215,6 +215,13 @@ class TestOnOneCluster:
                 next(collector)
         assert not survivors([worker])
 
+    def test_a_source_in_a_mixture_hears_the_rewards_of_the_workers(self, own):
+        tasks, heard = rlkit.Tasks(ROWS, own("reward")), []
+        tasks.observe = lambda task, rewards: heard.append((task.prompt, rewards))
+        with on_ray(rlkit.tasks.Mixture({"only": tasks}), rlkit.Policy(tiny_model(), tiny_tokenizer())) as collector:
+            batch = next(collector)
+        assert heard == list(zip(batch.get("prompt").tolist()[::2], batch["reward"].view(-1, 2).tolist(), strict=True))
+
     def test_a_users_tool_works_on_a_worker(self, own):
         policy = rlkit.Policy(tiny_model(), tiny_tokenizer(CHATML))
         with on_ray(rlkit.Tasks(ROWS, own("pid"), env=rlkit.ToolEnv([own("shout")])), policy, workers=1) as collector:
