@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from rlkit.models.loading import QUANTISATION_FILE, find_file
+from rlkit.models.loading import OVERRIDES_FILE, QUANTISATION_FILE, find_file
 from rlkit.models.multimodal import is_multimodal
 from rlkit.models.weights.view import Weights, named_values, places
 
@@ -35,6 +35,8 @@ def write_adapter(model: Any, weights: Weights, folder: Path) -> None:
     model.save_pretrained(folder, state_dict=adapter_state(model, weights))
     if bits := getattr(weights.model.config, "quantization_config", None):
         (folder / QUANTISATION_FILE).write_text(bits.to_json_string(use_diff=False))
+    if overrides := getattr(weights.model, "config_overrides", None):
+        (folder / OVERRIDES_FILE).write_text(json.dumps(overrides))
 
 
 def adapter_state(model: Any, weights: Weights) -> dict[str, Tensor]:

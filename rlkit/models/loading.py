@@ -29,6 +29,8 @@ from rlkit.models.weights import quantisation
 
 QUANTISATION_FILE = "quantization_config.json"
 """Beside an adapter: how its model was quantised while it was trained."""
+OVERRIDES_FILE = "config_overrides.json"
+"""Beside an adapter: the settings that its model was loaded with, in the place of its own."""
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
@@ -97,22 +99,38 @@ def load_model(
     name, hub = os.fspath(name), hub_options(options)
     options = {key: value for key, value in options.items() if key not in _HUB_OPTIONS}
     trust = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
-    bits = options.pop("quantization_config", quantisation.four_bit(dtype) if load_in_4bit else None)
+    bits = options.pop("quantization_config", None) or (quantisation.four_bit(dtype) if load_in_4bit else None)
     with _explained(name):
+        overrides: dict[str, Any] = {}
         base, adapter = name, SavedAdapter(name, **hub) if is_adapter(name, **hub) else None
         if adapter:
             _check_adapter(adapter, kind, lora)
             if bits is None and (file := find_file(name, QUANTISATION_FILE, **hub)):
                 bits = BitsAndBytesConfig.from_dict(json.loads(Path(file).read_bytes()))
+            if file := find_file(name, OVERRIDES_FILE, **hub):
+                overrides = json.loads(Path(file).read_bytes())
             base, hub = adapter.config.base_model_name_or_path, _of_base(hub, adapter.config.revision)
         given = {"return_unused_kwargs": True, "name_or_path": base} | trust | hub | options
         config, rest = (
             (options.pop("config"), options) if "config" in options else AutoConfig.from_pretrained(base, **given)
         )
+        # Only the model's own settings: a downloaded file must not choose kernels or code.
+        known = config.to_dict().keys() - {"auto_map", "quantization_config", "dtype"}
+        overrides = {key: x for key, x in (overrides | options).items() if key in known and not key.startswith("_")}
+        config.update({key: x for key, x in overrides.items() if key not in options})
         options = {key: value for key, value in options.items() if key in rest}
+        if (
+            kind is not AutoModelForCausalLM
+            and type(config) not in kind._model_mapping
+            and not trust["trust_remote_code"]
+        ):
+            raise InputError(
+                f"transformers has no sequence classifier for {config.model_type}, so {name} cannot be a reward model "
+                "or a separate critic. Choose a model of another family."
+            )
         if quantised := quantisation.stays_quantised(config, bits, base):
             own = hasattr(config, "quantization_config")
-            options |= {"device_map": {"": device}} | ({} if own else {"quantization_config": bits})
+            options = {"device_map": {"": device}} | options | ({} if own else {"quantization_config": bits})
         if kind is AutoModelForCausalLM and _keeps_its_class(config, adapter):
             kind = AutoModelForImageTextToText
         options |= {"config": config, "dtype": dtype if adapter or lora or frozen or quantised else torch.float32}
@@ -124,7 +142,7 @@ def load_model(
     frozen |= quantised
     # An adapter records this, and may be opened from another folder.
     model.name_or_path = os.path.abspath(base) if os.path.isdir(base) else base
-    model.hub_options = hub
+    model.hub_options, model.config_overrides = hub, overrides
     for part in [model] if frozen else map(model.get_submodule, unused_modules(model)):
         for weight in part.parameters():
             weight.requires_grad_(False)

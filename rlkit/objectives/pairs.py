@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit.data import first_rows, sum_by
+from rlkit.data.batch import check_episodes
 from rlkit.errors import InputError
 from rlkit.objectives.objective import Objective
 
@@ -33,6 +34,7 @@ def pair_rows(batch: TensorDict) -> tuple[Tensor, Tensor]:
 
 
 def _sides(batch: TensorDict) -> tuple[Tensor, Tensor]:
+    check_episodes(batch, copies=False)
     rows = first_rows(batch).nonzero()[:, 0]
     groups, sizes = batch["group"][rows].unique(return_counts=True)
     if (odd := sizes != 2).any():

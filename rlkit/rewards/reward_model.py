@@ -48,7 +48,7 @@ class RewardModel:
 
         place, name = choose_device(device or "auto"), os.fspath(name)
         dtype = torch.float32 if place.type == "cpu" else choose_dtype("auto", place)
-        labels = {"num_labels": 1} if is_adapter(name) else {}
+        labels: dict[str, Any] = {"num_labels": 1} if is_adapter(name) else {}
         model = load_model(AutoModelForSequenceClassification, name, place, dtype, frozen=True, **labels)
         return cls(model, load_tokenizer(name), **options)
 

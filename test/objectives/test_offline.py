@@ -172,3 +172,9 @@ def test_trl_gives_the_same_loss_and_gradient_from_the_same_rows(name, tmp_path)
     loss = ours(batch)["loss_objective"]
     assert loss.item() == pytest.approx(theirs.item(), rel=1e-4)
     assert relative_error(gradient(ours, loss), gradient(trainer.model, theirs)) < 1e-4
+
+
+def test_a_pair_whose_rows_stand_twice_is_refused():
+    rows = [{"tokens": {"id": [4, i], "sampled": [False, True], "ref_log_prob": [0, -1]}, "reward": i} for i in (5, 6)]
+    with pytest.raises(InputError, match="doubled"):
+        DPOLoss(tiny_policy())(from_rows(rows)[[0, 1, 1]])

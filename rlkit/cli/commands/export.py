@@ -30,6 +30,7 @@ class Config(SourceConfig):
     def __post_init__(self) -> None:
         if not self.output:
             raise InputError("Name the folder to write with --output.")
+        self.source, self.output = map(os.path.expanduser, (self.source, self.output))
         if self.public and not self.push_to_hub:
             raise InputError("--public applies only with --push_to_hub.")
         if os.path.lexists(self.output) and not (os.path.isdir(self.output) and not os.listdir(self.output)):
@@ -38,7 +39,7 @@ class Config(SourceConfig):
 
 def main(config: Config) -> None:
     assert config.output
-    source, output = config.source, Path(config.output).expanduser().resolve()
+    source, output = config.source, Path(config.output).resolve()
     if RunFolder(source).saved_recipe() and not os.path.isdir(source := os.path.join(source, "final")):
         raise InputError(f"The run in {config.source} has no final/ yet. Export its best/, or let it finish.")
 

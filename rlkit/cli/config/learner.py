@@ -58,7 +58,7 @@ class LearnerConfig(ModelConfig, RunConfig):
     def build_scalar_model(self, name: str) -> rlkit.ScalarModel:
         """A reward model or a critic, to be trained."""
         self.seed_generators()
-        of_another = {} if name == self.model else {"revision": None, "chat_template": None}
+        of_another: dict[str, Any] = {} if name == self.model else {"revision": None, "chat_template": None}
         return rlkit.ScalarModel.from_pretrained(name, **self.model_settings() | of_another)
 
     def learner_settings(self) -> dict[str, Any]:

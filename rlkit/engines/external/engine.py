@@ -17,12 +17,12 @@ from rlkit.models import Policy
 
 
 @dataclass(eq=False)
-class Leg:
+class Attempt:
     """The part of a request that one version of the weights answers.
 
     Attributes:
         place: Which of the engine's ``places`` answers it.
-        before: The tokens that earlier legs drew.
+        before: The tokens that earlier attempts drew.
         handle: What the subclass needs to cancel it.
     """
 
@@ -32,8 +32,8 @@ class Leg:
     handle: Any = None
 
 
-Tokens = tuple[Leg, Sequence[int], Sequence[float]]
-"""New tokens of a leg, and their log-probs."""
+Tokens = tuple[Attempt, Sequence[int], Sequence[float]]
+"""New tokens of an attempt, and their log-probs."""
 
 
 class ExternalEngine(Engine):
@@ -57,15 +57,15 @@ class ExternalEngine(Engine):
         self.places, self.stamp = places, ""
         self._check = WeightCheck(policy, float32 and policy.dtype == torch.float32)
         self._vocabulary = policy.causal_lm.config.get_text_config().vocab_size
-        self._waiting: dict[Request, Leg] = {}
-        self._running: dict[Request, Leg] = {}
+        self._waiting: dict[Request, Attempt] = {}
+        self._running: dict[Request, Attempt] = {}
         self._finished: dict[Request, Stream] = {}
 
     def abort(self, request: Request) -> None:
         self._waiting.pop(request, None)
         self._finished.pop(request, None)
-        if leg := self._running.pop(request, None):
-            self._cancel(leg)
+        if attempt := self._running.pop(request, None):
+            self._cancel(attempt)
 
     def close(self) -> None:
         for request in [*self._waiting, *self._running, *self._finished]:
@@ -75,13 +75,13 @@ class ExternalEngine(Engine):
         (low, high), temperature = self.temperatures, request.sampling.temperature
         if temperature and not low <= temperature <= high:
             raise InputError(f"{self.places[0]} takes a temperature of 0, or {low:g} to {high:g}, not {temperature}.")
-        self._waiting[request] = Leg(Stream(request), self._route(request))
+        self._waiting[request] = Attempt(Stream(request), self._route(request))
 
     def _step(self) -> Finished:
         assert self.version is not None, "call sync() before step() on an engine that does not follow its policy"
         for request in list(self._waiting):
-            self._running[request] = leg = self._waiting.pop(request)
-            self._start(leg)
+            self._running[request] = attempt = self._waiting.pop(request)
+            self._start(attempt)
         if self._running:
             self._record(self._poll(), self.version)
         finished, self._finished = self._finished, {}
@@ -94,35 +94,38 @@ class ExternalEngine(Engine):
 
     def _load_weights(self) -> None:
         interrupted, self._running = self._running, {}
-        resumed = {r: Leg(leg.stream, leg.place, leg.stream.generation.ids.copy()) for r, leg in interrupted.items()}
+        resumed = {
+            r: Attempt(attempt.stream, attempt.place, attempt.stream.generation.ids.copy())
+            for r, attempt in interrupted.items()
+        }
         self._waiting = resumed | self._waiting
-        for leg in interrupted.values():
-            self._cancel(leg)
+        for attempt in interrupted.values():
+            self._cancel(attempt)
         self.stamp = f"rlkit-{uuid.uuid4().hex}"
         self._send_weights()
-        probes = [Leg(Stream(self._check.request(self.context_length)), place) for place in range(len(self.places))]
+        probes = [Attempt(Stream(self._check.request(self.context_length)), place) for place in range(len(self.places))]
         try:
-            for leg in probes:
-                self._running[leg.stream.request] = leg
-                self._start(leg)
+            for attempt in probes:
+                self._running[attempt.stream.request] = attempt
+                self._start(attempt)
             while self._running:
                 self._record(self._poll(), self.policy.version)
         finally:
-            for leg in probes:
-                self.abort(leg.stream.request)
-        self._check({self.places[leg.place]: leg.stream for leg in probes})
+            for attempt in probes:
+                self.abort(attempt.stream.request)
+        self._check({self.places[attempt.place]: attempt.stream for attempt in probes})
 
     def _record(self, news: Iterable[Tokens], version: int) -> None:
         """rlkit decides where a request ends, so that it does so alike on every engine."""
-        for leg, ids, log_probs in news:
-            request = leg.stream.request
-            if self._running.get(request) is not leg:
+        for attempt, ids, log_probs in news:
+            request = attempt.stream.request
+            if self._running.get(request) is not attempt:
                 continue
             # A greedy token is certain. The product keeps a NaN, which is reported.
             log_probs = [log_prob * (request.sampling.temperature > 0) for log_prob in log_probs]
-            if self._extend(leg.stream, ids, log_probs, version):
+            if self._extend(attempt.stream, ids, log_probs, version):
                 self.abort(request)
-                self._finished[request] = leg.stream
+                self._finished[request] = attempt.stream
 
     def _remainder(self, stream: Stream, drawn: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
         """The prompt and the settings, under vLLM's names, that go on after ``drawn``."""
@@ -147,11 +150,11 @@ class ExternalEngine(Engine):
         return 0
 
     @abstractmethod
-    def _start(self, leg: Leg) -> None: ...
+    def _start(self, attempt: Attempt) -> None: ...
 
     @abstractmethod
-    def _cancel(self, leg: Leg) -> None:
-        """The leg may have ended already."""
+    def _cancel(self, attempt: Attempt) -> None:
+        """The attempt may have ended already."""
 
     @abstractmethod
     def _poll(self) -> Iterable[Tokens]:

@@ -20,7 +20,7 @@ from rlkit.background import run_async
 from rlkit.engines.engine import Request
 from rlkit.engines.external import weights
 from rlkit.engines.external.connection import Connection, Dropped
-from rlkit.engines.external.engine import ExternalEngine, Leg, Tokens
+from rlkit.engines.external.engine import Attempt, ExternalEngine, Tokens
 from rlkit.engines.external.routing import Router
 from rlkit.errors import InputError, RunError
 from rlkit.models import Policy
@@ -110,7 +110,7 @@ class ServerEngine(ExternalEngine):
         self._adapter: str | None = None
         self._stamps: dict[Connection, str] = {}
         self._router = Router()
-        self._inbox: queue.SimpleQueue[Tokens | tuple[Leg, Exception]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Tokens | tuple[Attempt, Exception]] = queue.SimpleQueue()
 
     def close(self) -> None:
         """The servers go on running."""
@@ -129,18 +129,18 @@ class ServerEngine(ExternalEngine):
         if len(self.servers) == 1:
             return 0
         loads = [0] * len(self.servers)
-        for leg in (*self._waiting.values(), *self._running.values()):
-            loads[leg.place] += 1
+        for attempt in (*self._waiting.values(), *self._running.values()):
+            loads[attempt.place] += 1
         return self._router(request.input, loads)
 
-    def _start(self, leg: Leg) -> None:
-        if not any(other.handle and other.place == leg.place for other in self._running.values()):
-            self.servers[leg.place].heard = time.monotonic()
-        leg.handle = run_async(self._stream(leg))
+    def _start(self, attempt: Attempt) -> None:
+        if not any(other.handle and other.place == attempt.place for other in self._running.values()):
+            self.servers[attempt.place].heard = time.monotonic()
+        attempt.handle = run_async(self._stream(attempt))
 
-    def _cancel(self, leg: Leg) -> None:
-        if leg.handle:
-            leg.handle.cancel()
+    def _cancel(self, attempt: Attempt) -> None:
+        if attempt.handle:
+            attempt.handle.cancel()
 
     def _poll(self) -> Iterator[Tokens]:
         with contextlib.suppress(queue.Empty):
@@ -148,31 +148,33 @@ class ServerEngine(ExternalEngine):
         yield from self._unreported()
         for place, server in enumerate(self.servers):
             overdue = time.monotonic() - server.heard > server.timeout
-            if overdue and any(leg.place == place and not leg.handle.done() for leg in self._running.values()):
+            if overdue and any(
+                attempt.place == place and not attempt.handle.done() for attempt in self._running.values()
+            ):
                 raise server.silent()
 
     def _unreported(self) -> Iterator[Tokens]:
         for _ in range(self._inbox.qsize()):
             yield from self._opened(self._inbox.get())
 
-    def _opened(self, message: Tokens | tuple[Leg, Exception]) -> Iterator[Tokens]:
+    def _opened(self, message: Tokens | tuple[Attempt, Exception]) -> Iterator[Tokens]:
         if len(message) == 3:
             yield message
         elif self._running.get(message[0].stream.request) is message[0]:
             raise message[1]
 
-    async def _stream(self, leg: Leg) -> None:
+    async def _stream(self, attempt: Attempt) -> None:
         """Runs until it is cancelled or has all its tokens. After a failure it asks for the rest."""
-        server, drawn, failures = self.servers[leg.place], list(leg.before), 0
+        server, drawn, failures = self.servers[attempt.place], list(attempt.before), 0
         try:
-            while len(drawn) < leg.stream.request.max_tokens:
-                start, (prompt, settings) = len(drawn), self._remainder(leg.stream, drawn)
+            while len(drawn) < attempt.stream.request.max_tokens:
+                start, (prompt, settings) = len(drawn), self._remainder(attempt.stream, drawn)
                 try:
                     async with contextlib.aclosing(server.events(*self._completion(prompt, settings))) as events:
                         async for event in events:
                             ids, log_probs = self._tokens(event, len(drawn) - start)
                             drawn += ids
-                            self._inbox.put((leg, ids, [math.nan if x is None else x for x in log_probs]))
+                            self._inbox.put((attempt, ids, [math.nan if x is None else x for x in log_probs]))
                     new = drawn[start:]
                     if new and (new[-1] in settings["stop_token_ids"] or len(new) >= settings["max_tokens"]):
                         return
@@ -183,7 +185,7 @@ class ServerEngine(ExternalEngine):
                     await self._check_stamp(server)
         except Exception as error:
             unforeseen = RunError(f"{server.name} gave an answer that rlkit cannot read: {error!r}")
-            self._inbox.put((leg, error if isinstance(error, RunError) else unforeseen))
+            self._inbox.put((attempt, error if isinstance(error, RunError) else unforeseen))
 
     async def _check_stamp(self, server: Connection) -> None:
         if server in self._stamps and (await server.call(self.stamp_route))["weight_version"] != self._stamps[server]:

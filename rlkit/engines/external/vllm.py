@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rlkit.engines.external import weights
-from rlkit.engines.external.engine import ExternalEngine, Leg, Tokens
+from rlkit.engines.external.engine import Attempt, ExternalEngine, Tokens
 from rlkit.engines.external.vllm_worker import EXTENSION
 from rlkit.errors import InputError, RunError, import_extra
 from rlkit.models import Policy
@@ -73,7 +73,7 @@ class VLLMEngine(ExternalEngine):
         limit = self._core.model_config.max_model_len
         self.context_length = min(self.context_length or limit, limit)
         self.sleeps, self._asleep = self._core.model_config.enable_sleep_mode, False
-        self._legs: dict[str, Leg] = {}
+        self._attempts: dict[str, Attempt] = {}
         self._numbers = itertools.count(1)
         if self._core.model_config.using_transformers_backend():
             self.close()
@@ -122,36 +122,40 @@ class VLLMEngine(ExternalEngine):
             self.llm.wake_up(["kv_cache"])
             self._asleep = False
 
-    def _start(self, leg: Leg) -> None:
-        prompt, settings = self._remainder(leg.stream, leg.before)
+    def _start(self, attempt: Attempt) -> None:
+        prompt, settings = self._remainder(attempt.stream, attempt.before)
         kinds = self._vllm.sampling_params.RequestOutputKind
         # Only stop strings need a look at each token, which costs time on the host.
-        kind = kinds.CUMULATIVE if leg.stream.request.sampling.stop else kinds.FINAL_ONLY
+        kind = kinds.CUMULATIVE if attempt.stream.request.sampling.stop else kinds.FINAL_ONLY
         settings |= {"ignore_eos": True, "logprobs": 0, "detokenize": False, "output_kind": kind}
         name = str(next(self._numbers))
         inputs = self._vllm.inputs.tokens_input(prompt, cache_salt=self.stamp)
         params = self._vllm.SamplingParams(**settings)
-        leg.handle = name, self._core.add_request(name, inputs, params)
-        self._legs[name] = leg
+        attempt.handle = name, self._core.add_request(name, inputs, params)
+        self._attempts[name] = attempt
 
-    def _cancel(self, leg: Leg) -> None:
-        if leg.handle and self._legs.pop(leg.handle[0], None):
-            self._core.abort_request([leg.handle[0]])
+    def _cancel(self, attempt: Attempt) -> None:
+        if attempt.handle and self._attempts.pop(attempt.handle[0], None):
+            self._core.abort_request([attempt.handle[0]])
 
     def _poll(self) -> Iterator[Tokens]:
         for output in self._core.step():
-            leg, (completion,) = self._legs[output.request_id], output.outputs
-            yield _news(leg, completion.token_ids, completion.logprobs)
-            if output.finished and output.request_id in self._legs:
+            attempt, (completion,) = self._attempts[output.request_id], output.outputs
+            yield _news(attempt, completion.token_ids, completion.logprobs)
+            if output.finished and output.request_id in self._attempts:
                 raise RunError(f"vLLM ended a request early ({completion.finish_reason}). See its log above.")
 
     def _unreported(self) -> Iterator[Tokens]:
-        for leg in list(self._legs.values()):
-            state = self._core.output_processor.request_states[leg.handle[1]]
-            yield _news(leg, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs)
+        for attempt in list(self._attempts.values()):
+            state = self._core.output_processor.request_states[attempt.handle[1]]
+            yield _news(attempt, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs)
 
 
-def _news(leg: Leg, ids: list[int], log_probs: list[dict[int, Any]]) -> Tokens:
-    """Of all the leg's tokens, those that are not recorded yet."""
-    seen = len(leg.stream.generation.ids) - len(leg.before)
-    return leg, ids[seen:], [table[token].logprob for token, table in zip(ids[seen:], log_probs[seen:], strict=True)]
+def _news(attempt: Attempt, ids: list[int], log_probs: list[dict[int, Any]]) -> Tokens:
+    """Of all the attempt's tokens, those that are not recorded yet."""
+    seen = len(attempt.stream.generation.ids) - len(attempt.before)
+    return (
+        attempt,
+        ids[seen:],
+        [table[token].logprob for token, table in zip(ids[seen:], log_probs[seen:], strict=True)],
+    )

@@ -41,8 +41,18 @@ def model_weights(policy: Policy, merged: bool = True) -> Weights:
     """
     stock = stock_view(policy.weights)
     weights = named_values(stock) if merged else _frozen_weights(policy)
-    for _, layer in itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
+    for _, layer in itertools.groupby(
+        itertools.chain(weights, _saved_buffers(stock)), lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])
+    ):
         yield from revert_weight_conversion(stock, dict(layer)).items()
+
+
+def _saved_buffers(model: nn.Module) -> Weights:
+    """Those that a checkpoint holds, such as a router's bias. An engine that starts without one has no other source."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                yield name, buffer
 
 
 def _frozen_weights(policy: Policy) -> Weights:

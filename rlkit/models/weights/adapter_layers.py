@@ -43,8 +43,14 @@ class AdaptedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         base, down, up = (layer._parameters for layer in self._modules.values())
         rows = x.flatten(0, -2).to((first := down["weight"]).dtype)
-        change = F.linear(F.linear(rows, first).mul_(self.scale), up["weight"])
-        return operations.frozen_linear(rows, self._matrix, base["bias"], change).unflatten(0, x.shape[:-1])
+        low = operations.linear(rows, first, None)
+        if low.dtype == torch.float32:  # Nothing is lost by adding afterwards, which saves a pass over the output.
+            out = operations.frozen_linear(rows, self._matrix, base["bias"]).addmm_(
+                low, up["weight"].T, alpha=self.scale
+            )
+        else:
+            out = operations.frozen_linear(rows, self._matrix, base["bias"], F.linear(low * self.scale, up["weight"]))
+        return out.unflatten(0, x.shape[:-1])
 
     def _matrix(self) -> Tensor:
         weight = (base := self._modules["base_layer"])._parameters["weight"]

@@ -41,7 +41,8 @@ def stays_quantised(config: Any, wanted: Any, name: str) -> bool:
 
 
 def is_quantised(weight: Tensor | None) -> bool:
-    return type(weight).__name__ in ("Params4bit", "Int8Params")
+    """By its scales: pickling, as for a Ray worker, keeps those and not its class."""
+    return hasattr(weight, "quant_state") or hasattr(weight, "SCB")
 
 
 def dequantised(weight: Any, layer_state: Any) -> Tensor:

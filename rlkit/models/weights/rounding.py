@@ -69,4 +69,4 @@ def _table(device: torch.device) -> Tensor:
     """From a hash, since no library promises the same random numbers in its next release."""
     period = np.frombuffer(hashlib.shake_128(b"rlkit").digest(2 * _PERIOD), "<u2").astype(np.int32)
     with torch.inference_mode(False):
-        return torch.from_numpy(period).to(device).repeat(2 if device.type == "cpu" else 65)
+        return torch.from_numpy(period).to(device).repeat(3 if device.type == "cpu" else 65)

@@ -32,6 +32,7 @@ class Weights:
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.model, self.dtype = model, dtype
         self._kept: dict[Tensor, Tensor] | None = None
+        self._kept_names: dict[int, dict[str, str]] = {}
 
     def view(self, part: nn.Module | None = None, *, merge: bool = False, **settings: Any) -> Any:
         """A twin of the model or of a ``part`` of it, whose ``_parameters`` are ``Parameters``.
@@ -39,7 +40,8 @@ class Weights:
         LoRA on a linear layer below the head stays a product of its own unless ``merge``. All else that an adapter does
         is added into the stock modules' weights. ``settings`` are as for ``twin``.
         """
-        names, head = self._names_by_store(), getattr(self.model.get_output_embeddings(), "_parameters", None)
+        names = self._kept_names or self._names_by_store(self.names())
+        head = getattr(self.model.get_output_embeddings(), "_parameters", None)
 
         def adapt(module: Any) -> None:
             store = module._parameters = Parameters(module, self, names.get(id(module._parameters), {}))
@@ -76,16 +78,17 @@ class Weights:
         if self._kept is not None:
             yield
             return
-        self._kept = {}
+        names = self.names()
+        self._kept, self._kept_names = {}, self._names_by_store(names)
         try:
             with contextlib.ExitStack() as stack:
-                for weight, name in self.names().items():
+                for weight, name in names.items():
                     if isinstance(weight, DTensor) and self._rounds(weight, name):  # FSDP's own cast is then exact.
                         rows = -(-len(weight) // weight.device_mesh.size()) * weight.device_mesh.get_local_rank()
                         stack.enter_context(rounded_in_place(weight.to_local(), name, rows * weight.stride(0)))
                 yield
         finally:
-            self._kept = None
+            self._kept, self._kept_names = None, {}
 
     def value(self, weight: Tensor, name: str, *, changed: bool = False) -> Tensor:
         """``weight`` in its format, without a gradient. If ``changed``, it is the sum of a weight and an adapter."""
@@ -111,9 +114,8 @@ class Weights:
         wide = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         return torch.float32 if any(part in name for part in wide) else self.dtype
 
-    def _names_by_store(self) -> dict[int, dict[str, str]]:
+    def _names_by_store(self, names: dict[Tensor, str]) -> dict[int, dict[str, str]]:
         """By each module's store, and not by its weights: FSDP swaps those around the forward pass."""
-        names = self.names()
         stores = (module._parameters for module in self.model.modules())
         return {id(store): {key: names[w] for key, w in store.items() if w is not None} for store in stores}
 

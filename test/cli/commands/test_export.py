@@ -102,11 +102,15 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(model_folder, tmp_path, 
     assert (export(folder, tmp_path / "out", "--trust_remote_code") / "own.py").exists()
 
 
-@pytest.mark.parametrize(("output", "words"), [(".", "not an empty folder"), ("out", "Cannot load the model")])
-def test_nothing_is_overwritten_or_left_behind(output, words, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("output", "words"), [(".", "not an empty folder"), ("~", "not an empty folder"), ("out", "Cannot load the model")]
+)
+def test_nothing_is_overwritten_or_left_behind(output, words, tmp_path, capsys, monkeypatch):
     (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     with pytest.raises(SystemExit):
-        export(tmp_path / "empty", tmp_path / output)
+        export(tmp_path / "empty", output)
     assert words in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["empty"]
 

@@ -85,6 +85,19 @@ def test_an_adapter_whose_weights_do_not_all_find_their_place_is_refused(targets
         Policy.from_pretrained(tmp_path / "adapter")
 
 
+def test_an_adapter_keeps_the_settings_that_its_model_was_loaded_with(model_folder, tmp_path):
+    rope, batch = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}, ragged_batch(groups=1)
+    policy = Policy.from_pretrained(model_folder, lora=LoRA(2), dtype="float32", rope_parameters=rope)
+    assert not torch.equal(
+        policy.log_probs(batch), Policy.from_pretrained(model_folder, dtype="float32").log_probs(batch)
+    )
+    for folder in ("first", "second"):
+        policy.save_pretrained(tmp_path / folder)
+        again = Policy.from_pretrained(tmp_path / folder, dtype="float32")
+        assert torch.equal(again.log_probs(batch), policy.log_probs(batch))
+        policy = again
+
+
 def test_a_reward_models_adapter_opens_as_one_and_not_as_a_policy(tmp_path):
     model = saved_adapter(tmp_path, auto=AutoModelForSequenceClassification, task_type="SEQ_CLS")
     batch = ragged_batch(groups=1)[:1]

@@ -1,5 +1,6 @@
 import json
 
+import cloudpickle
 import pytest
 import torch
 from engines.test_local import gap, requests
@@ -7,6 +8,7 @@ from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_mode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rlkit import InputError, Learner, LocalEngine, LoRA, Policy, Reference, SFTLoss
+from rlkit.cli.main import main
 from rlkit.engines.local import engine as local
 from rlkit.engines.local.snapshot import Snapshot
 
@@ -63,6 +65,30 @@ def test_in_bfloat16_the_backward_pass_keeps_no_expanded_weight(folders, device)
     asked = requests()[:2]
     exact = trained(folders, "whole", device=device).model.train()
     assert max(gap(exact, *pair) for pair in zip(asked, LocalEngine(policy).generate(asked), strict=True)) < 0.5
+
+
+@pytest.mark.parametrize("name", ["whole", "8bit"])
+def test_it_survives_the_pickling_that_takes_it_to_a_ray_worker(name, folders, tmp_path):
+    policy, batch = trained(folders, name), ragged_batch(groups=1)
+    torch.save(policy, tmp_path / "policy", pickle_module=cloudpickle)
+    again = torch.load(tmp_path / "policy", weights_only=False)
+    assert torch.equal(again.log_probs(batch), policy.log_probs(batch))
+    assert (
+        LocalEngine(again).generate(requests()[:1])[0].log_probs
+        == LocalEngine(policy).generate(requests()[:1])[0].log_probs
+    )
+
+
+def test_a_qlora_run_resumes_exactly(folders, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text(
+        '{"prompt": "a", "completion": "b"}\n{"prompt": "c", "completion": "d"}'
+    )
+    flags = f"sft --model {folders / 'whole'} --data {data} --load_in_4bit --lora_r 2 --dtype bfloat16 --device cpu"
+    for name, steps in (("whole", "2"), ("half", "1")):
+        main([*flags.split(), "--output_dir", str(tmp_path / name), "--max_steps", steps])
+    main(["resume", str(tmp_path / "half"), "--max_steps", "2"])
+    whole, half = ((tmp_path / name / "final/adapter_model.safetensors").read_bytes() for name in ("whole", "half"))
+    assert whole == half
 
 
 def test_without_an_adapter_it_samples_and_cannot_learn(folders):
