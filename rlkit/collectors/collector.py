@@ -139,8 +139,10 @@ class Collector:
         return task if task.id == number else replace(task, id=number)
 
     def _draw_new(self, least_id: int) -> int:
-        position = copy.deepcopy(self.tasks.state_dict())
-        task = self.tasks.draw()
+        if bookmark := getattr(self.tasks, "bookmark", None):
+            task, position = self.tasks.draw(), bookmark()
+        else:
+            position, task = copy.deepcopy(self.tasks.state_dict()), self.tasks.draw()
         self._undelivered[number := max(task.id, least_id)] = _Draw(task, position)
         return number
 

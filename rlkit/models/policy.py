@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from tensordict import TensorDict, is_non_tensor
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 from rlkit.chat import end_tokens
@@ -24,6 +26,8 @@ from rlkit.models.forward.truncation import cuts, kept_tokens
 from rlkit.models.pretrained import Pretrained
 from rlkit.models.weights.view import named_values
 
+_LOGITS_AT_ONCE = 2**25
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -32,6 +36,7 @@ class Scores:
     log_prob: Tensor
     entropy: Tensor
     states: States
+    from_logits: Tensor | None = None
 
 
 class Policy(Pretrained):
@@ -77,11 +82,17 @@ class Policy(Pretrained):
         """Tell engines that the weights were changed by something other than a torch optimiser."""
         self.version += 1
 
-    def forward(self, batch: TensorDict, **options: Any) -> Scores:
+    def forward(
+        self, batch: TensorDict, from_logits: Callable[[Tensor, slice], Tensor] | None = None, **options: Any
+    ) -> Scores:
         """Score the sampled tokens in one pass, under the distribution that each row was drawn from.
 
         Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length``, ``temperature`` and any ``sampling``.
         ``options`` go to ``Backbone.read``.
+
+        ``from_logits(logits, tokens)`` is for losses that need the whole vocabulary. It gets the tempered logits
+        ``[S, V]`` before a slice of the batch's sampled tokens, and gives a number for each. It is called again in the
+        backward pass, so that no logits are kept.
         """
         require(batch, [("tokens", "id"), ("tokens", "sampled"), "length", "temperature"], "Policy")
         if not (batch["temperature"] > 0).all():
@@ -89,7 +100,7 @@ class Policy(Pretrained):
         sampled = batch["tokens", "sampled"]
         rows, positions = sampled.nonzero().to(self.device).unbind(1)
         token = batch["tokens", "id"][sampled].to(self.device)
-        settings, kind = (x.to(self.device) for x in _sampling(batch).unique(dim=0, return_inverse=True))
+        settings, kind = (x.to(self.device) for x in sampling_of(batch).unique(dim=0, return_inverse=True))
         with self.weights.kept():
             states = self.backbone.read(batch, **options)
             # Siblings that have not parted yet share a state, and so its logits.
@@ -103,9 +114,28 @@ class Policy(Pretrained):
             else:
                 weights = self.weights.view(self.head.linear)._parameters
                 values = self.head.score(weights, hidden, sampling, state, token, self.backbone.accumulating)
+            own = [] if from_logits is None else [self._map_logits(from_logits, self.logits(batch, states), len(token))]
         zeros = torch.zeros(sampled.shape, device=self.device)
-        log_prob, entropy = (zeros.index_put((rows, positions), value) for value in values)
-        return Scores(log_prob, entropy, states)
+        log_prob, entropy, *own = (zeros.index_put((rows, positions), value) for value in (*values, *own))
+        return Scores(log_prob, entropy, states, *own)
+
+    def logits(self, batch: TensorDict, states: States) -> Callable[[slice], Tensor]:
+        """Gives the tempered logits ``[S, V]``, in fp32, before any slice of the batch's sampled tokens."""
+        sampled, head = batch["tokens", "sampled"], self.head
+        hidden = states.hidden.index_select(0, states.before(sampled))
+        temperature = batch["temperature"][sampled.nonzero()[:, :1]].to(self.device)
+        if head is None:
+            return lambda tokens: hidden[tokens].float() / temperature[tokens]
+        weights = self.weights.view(head.linear)._parameters
+        weight, bias = weights["weight"], weights["bias"]
+        return lambda tokens: head.finish(F.linear(hidden[tokens].to(weight.dtype), weight, bias)) / temperature[tokens]
+
+    def _map_logits(
+        self, function: Callable[[Tensor, slice], Tensor], logits: Callable[[slice], Tensor], count: int
+    ) -> Tensor:
+        size = max(1, _LOGITS_AT_ONCE // self.backbone.vocabulary)
+        slices = (slice(start, start + size) for start in range(0, max(count, 1), size))
+        return torch.cat([checkpoint(lambda x: function(logits(x), x), x, use_reentrant=False) for x in slices])
 
     @torch.no_grad()
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
@@ -125,7 +155,7 @@ class Policy(Pretrained):
         _policies.add(self)
 
 
-def _sampling(batch: TensorDict) -> Tensor:
+def sampling_of(batch: TensorDict) -> Tensor:
     """``[N, 3]``: each row's temperature, top-p and top-k."""
     temperature = batch["temperature"].float()
     given = batch.get("sampling", None)

@@ -1,9 +1,10 @@
 """Batch in, loss out."""
 
-from rlkit.objectives.aggregation import Constant, SequenceMean, TokenMean
+from rlkit.objectives.aggregation import Constant, GroupMean, SequenceMean, TokenMean
 from rlkit.objectives.corrections import Masked, Truncated
-from rlkit.objectives.distill import DistillLoss
+from rlkit.objectives.distill import DistillLoss, LogitDistillLoss
 from rlkit.objectives.dpo import DPOLoss
+from rlkit.objectives.dppo import DPPOLoss
 from rlkit.objectives.grpo import GRPOLoss
 from rlkit.objectives.objective import Objective
 from rlkit.objectives.online import OnlineObjective, Pass
@@ -19,8 +20,11 @@ __all__ = [
     "Clip",
     "Constant",
     "DPOLoss",
+    "DPPOLoss",
     "DistillLoss",
     "GRPOLoss",
+    "GroupMean",
+    "LogitDistillLoss",
     "Masked",
     "Objective",
     "OnlineObjective",

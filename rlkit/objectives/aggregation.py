@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.data import episode_tokens, first_rows
+from rlkit.data import episode_tokens, first_rows, sum_by
 from rlkit.errors import InputError
 
 Aggregation = Callable[[TensorDict, Tensor], Tensor]
@@ -43,3 +43,12 @@ class Constant:
 
     def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
         return counted / ((first_rows(batch) & counted).sum() * self.length).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class GroupMean:
+    """Every prompt weighs the same, and so does every token of its group (ScaleRL)."""
+
+    def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
+        tokens = sum_by(batch["tokens", "sampled"].sum(1) * counted, batch["group"])
+        return counted / (len(batch["group"][counted].unique()) * tokens).clamp(min=1)

@@ -88,8 +88,7 @@ class GRPOLoss(OnlineObjective):
         return {"loss_objective": run.correction * self.trust_region(ratio, advantage, run.scores.log_prob)}, metrics
 
     def needs_gradient(self, batch: TensorDict) -> Tensor:
-        regularised = bool(self.beta or self.entropy_coef or self.router_aux_loss_coef)
-        return super().needs_gradient(batch) & (batch["tokens", "advantage"].any(1) | regularised)
+        return super().needs_gradient(batch) & self._has_signal(batch)
 
 
 def _episode_mean(run: Pass) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -121,8 +122,12 @@ class OnlineObjective(Objective):
             batch["tokens", "old_log_prob"] = old[0]
         return batch
 
-    def _score(self, batch: TensorDict) -> Scores:
-        return self.model(batch, **{"output_router_logits": True} if self.router_aux_loss_coef else {})
+    def _score(self, batch: TensorDict, **options: Any) -> Scores:
+        return self.model(batch, **options | ({"output_router_logits": True} if self.router_aux_loss_coef else {}))
+
+    def _has_signal(self, batch: TensorDict) -> Tensor:
+        """``[N]``, for a policy gradient: whether a row has an advantage, or a regulariser acts on it."""
+        return batch["tokens", "advantage"].any(1) | bool(self.beta or self.entropy_coef or self.router_aux_loss_coef)
 
 
 def check_weights(**weights: float | None) -> None:

@@ -1,5 +1,6 @@
 """Rows from files and hubs, and which task comes next."""
 
+from rlkit.tasks.curriculum import DifficultyCurriculum
 from rlkit.tasks.messages import Message, Prompt
 from rlkit.tasks.mixture import Mixture
 from rlkit.tasks.sources import held_out_split, read_rows
@@ -9,6 +10,7 @@ from rlkit.tasks.tasks import Tasks
 
 __all__ = [
     "TEST_SIZE",
+    "DifficultyCurriculum",
     "Message",
     "Mixture",
     "Prompt",
