@@ -34,7 +34,7 @@ def test_the_same_ids_share_a_prefix_only_up_to_different_media(one, other):
 def test_the_tree_the_cache_and_the_router_keep_two_pictures_apart():
     assert len(PrefixTree([CAT.key, DOG.key, CAT.key]).tokens) == 2 + 4 + 4
     cache = PrefixCache(100)
-    cache.add(Entry(CAT.key, (torch.zeros(1, 2, 1, 6, 1),)))
+    cache.add(Entry(CAT.key, (torch.zeros(6, 2),)))
     assert [cache.match(x.extended([7]).key)[1] for x in (CAT, DOG)] == [6, 2]
     router = Router()
     assert [router(CAT, [0, 1]), router(DOG, [1, 0]), router(CAT.extended([7]), [1, 0])] == [0, 1, 0]

@@ -87,7 +87,7 @@ def test_any_arrival_order_and_budget_gives_the_same_tokens(policy, seed, tokens
         for _ in range(min(len(arriving), rng.randint(1, 4))):
             engine.add(arriving.pop())
         done.update(engine.step())
-        held = decoder.rows.data.nbytes + decoder.prefixes.data.nbytes + decoder.cache.size * token_bytes
+        held = decoder.rows.nbytes + decoder.prefixes.nbytes + decoder.cache.size * token_bytes
         assert held <= tokens * token_bytes
     assert [done[request].ids for request in asked] == [expected[request].ids for request in asked]
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlkit.engines.local.sampler import draw
-from rlkit.engines.local.slots import SlotAttention
+from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.models.forward.attention import Attention, Layer, merge
 
@@ -44,8 +45,8 @@ class Copies(NamedTuple):
 
 def decode_step(
     snapshot: Snapshot,
-    prefixes: Tensor,
-    tails: Tensor,
+    prefixes: Slots[Any],
+    tails: Slots[Any],
     widths: tuple[int, int],
     cut: int,
     copies: Copies | None,
@@ -54,30 +55,35 @@ def decode_step(
     """The next tokens and their log-probs. Writes the tails; running it twice changes nothing."""
     token, position, place, cell = inputs.rows
     count, (lines, cells) = len(token), inputs.grid.shape
-    shared = SlotAttention(prefixes, widths[0], inputs.prefix_lengths, position[inputs.grid])
-    own = SlotAttention(tails, widths[1], place + 1, place[:, None])
+    starts = position - place
+    shared = SlotAttention(prefixes, widths[0], inputs.prefix_lengths, inputs.grid[:, 0] * 0, position[inputs.grid])
+    own = SlotAttention(tails, widths[1], place + 1, starts, position[:, None])
+    no_prefix = (starts == 0)[:, None, None]
 
-    # Each layer only gathers and scatters by these, with a kv head's queries as the unit.
-    heads, width, size = tails.shape[3:]
-    head = torch.arange(heads, device=token.device)
-    written = ((torch.arange(count, device=token.device)[:, None] * heads + head) * width + place[:, None]).flatten()
-    to_grid = (inputs.grid[:, None] * heads + head[:, None]).flatten()
-    from_grid = ((cell[:, None] // cells * heads + head) * cells + cell[:, None] % cells).flatten()
-    flat_tails = tails.view(len(tails), 2, -1, size)
-    no_prefix = (position == place)[:, None, None]
+    @functools.cache
+    def indices(heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each layer only gathers and scatters by these, with a kv head's queries as the unit."""
+        head, row = torch.arange(heads, device=token.device), torch.arange(count, device=token.device)
+        written = (row[:, None] * heads + head) * tails.capacity[1] + place[:, None]
+        to_grid = inputs.grid[:, None] * heads + head[:, None]
+        from_grid = (cell[:, None] // cells * heads + head) * cells + cell[:, None] % cells
+        return written.flatten(), to_grid.flatten(), from_grid.flatten()
 
     def attention(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        keys, values = flat_tails[layer.number]
-        keys.index_copy_(0, written, k.transpose(1, 2).reshape(-1, size))
-        values.index_copy_(0, written, v.transpose(1, 2).reshape(-1, size))
-        q = q.transpose(1, 2).reshape(count, heads, -1, size)
-        if layer.window is not None and layer.window >= sum(widths):
-            layer = layer._replace(window=None)
+        heads, size = k.shape[1], k.shape[3]
+        written, to_grid, from_grid = indices(heads)
+        for name, x in zip(layer.names, (k, v), strict=True):
+            if name in tails.shape.written:
+                tails.named[name].view(-1, x.shape[3]).index_copy_(0, written, x.transpose(1, 2).flatten(0, 2))
+        q, layer = q.transpose(1, 2).reshape(count, heads, -1, size), layer.within(sum(widths))
         out, lse = own(q, layer)
         other, other_lse = shared(q.flatten(0, 1).index_select(0, to_grid).view(lines, heads, -1, size), layer)
-        other = other.reshape(-1, *q.shape[2:]).index_select(0, from_grid).view(q.shape)
+        other = other.reshape(-1, *out.shape[2:]).index_select(0, from_grid).view(out.shape)
         other_lse = other_lse.reshape(-1, q.shape[2]).index_select(0, from_grid).view(lse.shape)
-        return merge(out, lse, other, other_lse.masked_fill_(no_prefix, -torch.inf)).reshape(1, count, -1, size)
+        merge(out, lse, other, other_lse.masked_fill_(no_prefix, -torch.inf))
+        if layer.sinks is not None:
+            out *= torch.sigmoid(torch.logaddexp(lse, other_lse) - layer.sinks.view(heads, -1)).unsqueeze(-1)
+        return out.reshape(1, count, -1, out.shape[3])
 
     def run(token: Tensor, position: Tensor, attention: Attention) -> Tensor:
         body = snapshot.model.base_model
@@ -98,13 +104,19 @@ def decode_step(
 Step = Callable[[Inputs], tuple[Tensor, Tensor]]
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs: a pool's memory is used again only by the stream that freed it."""
+    return torch.cuda.Stream(device)
+
+
 class Graph:
     """A step recorded as a CUDA graph: one launch in the place of a thousand. Write to ``inputs``, then call."""
 
     def __init__(self, step: Step, inputs: Inputs, pool: tuple[int, int]) -> None:
         self.inputs = inputs
         self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(inputs.rows.device)
+        stream = _capture_stream(inputs.rows.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step(inputs)  # Libraries set up their workspaces in a first run.

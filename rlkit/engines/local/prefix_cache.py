@@ -13,7 +13,7 @@ from rlkit.models.forward.tree import Ids, common_prefix
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """``pieces``, each ``[layers, 2, kv heads, tokens, D]``, cover ``tokens`` in order. Entries share pieces."""
+    """``pieces``, each the content of a ``CacheShape``, cover ``tokens`` in order. Entries share pieces."""
 
     tokens: Ids
     pieces: tuple[Tensor, ...]
@@ -55,7 +55,7 @@ class PrefixCache:
         bisect.insort(self._sorted, key)
         for piece in entry.pieces:
             self._uses[id(piece)] += 1
-            self.size += piece.shape[3] * (self._uses[id(piece)] == 1)
+            self.size += len(piece) * (self._uses[id(piece)] == 1)
         while self.size > self.capacity:
             self._remove(next(iter(self._entries)))
 
@@ -65,4 +65,4 @@ class PrefixCache:
             self._uses[id(piece)] -= 1
             if not self._uses[id(piece)]:
                 del self._uses[id(piece)]
-                self.size -= piece.shape[3]
+                self.size -= len(piece)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit.models.forward import kernels
 from rlkit.models.forward.attention import MASKED, Layer, attend, softmax_and_lse
-from rlkit.models.forward.probe import CacheShape
+from rlkit.models.forward.cache_shape import CacheShape
 
 Owner = TypeVar("Owner")
 
@@ -28,108 +28,135 @@ def bucket(size: int) -> int:
 
 
 class Slots(Generic[Owner]):
-    """``data`` is ``[layers, 2, slots, kv heads, width, D]``. The slots in use are always the first ones."""
+    """The slots in use are always the first ones.
+
+    Attributes:
+        groups: ``[tensors, slots, heads, width, size]`` for each group of the ``CacheShape``.
+        named: The same memory, ``[slots, heads, width, size]`` for each name.
+        capacity: The slots and their width.
+    """
 
     def __init__(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
-        self.data = torch.empty(shape.layers, 2, 0, shape.heads, 0, shape.head_size, dtype=dtype, device=device)
+        self.shape, self._nothing = shape, torch.empty(0, dtype=dtype, device=device)
         self.owners: list[Owner] = []
-        self._clean = 0
+        self._allocate(0, 0)
 
     @property
-    def capacity(self) -> tuple[int, int]:
-        return self.data.shape[2], self.data.shape[4]
+    def nbytes(self) -> int:
+        return sum(group.nbytes for group in self.groups)
+
+    def _allocate(self, count: int, width: int) -> None:
+        self.groups = [self._nothing.new_empty(n, count, heads, width, size) for n, heads, size in self.shape.groups]
+        self.named, self.capacity, self._clean = self.shape.named(self.groups), (count, width), 0
 
     def resize(self, count: int, width: int) -> None:
         if (count, width) != self.capacity:
-            used = len(self.owners)
-            if not used:  # Freed first, the old memory can be part of the new.
-                self.data = self.data[:, :, :0, :, :0].clone()
-            old = self.data
-            self.data = old.new_empty(*old.shape[:2], count, old.shape[3], width, old.shape[5])
-            kept, self._clean = min(self._clean, width) if used else 0, 0
+            if not (used := len(self.owners)):  # Freed first, the old memory can be part of the new.
+                self._allocate(0, 0)
+            old, kept = self.groups, min(self._clean, width)
+            self._allocate(count, width)
             self.clean(kept)
-            self.data[:, :, :used, :, :kept] = old[:, :, :used, :, :kept]
+            for group, before in zip(self.groups, old, strict=True):
+                group[:, :used, :, :kept] = before[:, :used, :, :kept]
 
     def clean(self, width: int) -> None:
         """Masked keys must still be finite. Zeroing them late leaves a CPU's unused pages untouched."""
         if width > self._clean:
-            end = min(width + 31, self.capacity[1]) if self.data.is_cpu else self.capacity[1]
-            self.data[:, :, :, :, self._clean : end] = 0
+            end = min(width + 31, self.capacity[1]) if self._nothing.is_cpu else self.capacity[1]
+            for group in self.groups:
+                group[:, :, :, self._clean : end] = 0
             self._clean = end
 
     def append(self, owner: Owner, content: Tensor) -> None:
-        if content.shape[3]:
-            self.clean(content.shape[3])
-            self.data[:, :, len(self.owners), :, : content.shape[3]] = content
+        if len(content):
+            self.clean(len(content))
+            for group, part in zip(self.groups, self.shape.grouped(content), strict=True):
+                group[:, len(self.owners), :, : len(content)] = part
         self.owners.append(owner)
+
+    def content(self, slot: int, length: int) -> Tensor:
+        """A copy of a slot's first tokens, as ``append`` takes them."""
+        content = self._nothing.new_empty(length, self.shape.numbers)
+        for group, part in zip(self.groups, self.shape.grouped(content), strict=True):
+            part.copy_(group[:, slot, :, :length])
+        return content
 
     def keep(self, wanted: list[bool], width: int) -> None:
         """Free the other slots, and fill the holes with the last owners' first ``width`` tokens."""
         count = sum(wanted)
         holes = [slot for slot in range(count) if not wanted[slot]]
         for hole, last in zip(holes, (slot for slot in range(count, len(wanted)) if wanted[slot]), strict=True):
-            self.data[:, :, hole, :, :width] = self.data[:, :, last, :, :width]
+            for group in self.groups:
+                group[:, hole, :, :width] = group[:, last, :, :width]
             self.owners[hole] = self.owners[last]
         del self.owners[count:]
 
 
 class SlotAttention:
-    """Attention to the first slots of a store, for one decoding step.
+    """Attention to the first slots of a store, for one decoding step. It leaves out the sinks.
 
     Args:
-        data: The store's tensor.
+        store: The keys and values.
         width: No slot holds more tokens.
         lengths: ``[slots]``, how many each holds.
-        distances: ``[slots, rows per slot]``, how far each row's position is from the slot's first key.
+        starts: ``[slots]``, the position of each one's first key.
+        positions: ``[slots, rows per slot]``, those of the rows that attend to it.
     """
 
-    def __init__(self, data: Tensor, width: int, lengths: Tensor, distances: Tensor) -> None:
-        self._data, self.lengths, self.distances = data, lengths, distances
-        self.layers = data[:, :, : len(lengths), :, :width]
-        self._biases: dict[int | None, Tensor] = {}
-        self._bags: tuple[Tensor, Tensor] | None = None
-        self._spans: tuple[Tensor, Tensor, Tensor] | None = None
+    def __init__(self, store: Slots[Any], width: int, lengths: Tensor, starts: Tensor, positions: Tensor) -> None:
+        self._stored, self.width = store.named, width
+        self.lengths, self.starts, self.positions = lengths, starts, positions
+        self._used = store.shape.named([group[:, : len(lengths), :, :width] for group in store.groups])
+        # Layers of one shape share these.
+        self._biases: dict[tuple[int | None, ...], Tensor] = {}
+        self._bags: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._spans: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
     def __call__(self, q: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
         """``q`` is ``[slots, kv heads, rows per slot * queries per kv head, D]``. Returns it attended, and the LSE."""
-        k, v = self.layers[layer.number]
-        if layer.softcap is None and layer.window is None and kernels.has_flash_cuda(q.device, q.dtype, q.shape[3]):
-            return self._flash_cuda(q, k, v, layer)
-        if layer.window not in self._biases:
-            self._biases[layer.window] = self._bias(q.shape[2], k.shape[2], layer.window)
+        k, v = (self._used[name] for name in layer.names)
+        fused = layer.softcap is None and k.shape == v.shape
+        if fused and not layer.is_local and kernels.flash_takes_used_keys(q.device, q.dtype, q.shape[3]):
+            return self._flash_cuda(q, layer)
+        if (kind := (q.shape[2], layer.window, layer.chunk)) not in self._biases:
+            self._biases[kind] = self._bias(q.shape[2], layer)
         if q.is_cpu and layer.softcap is None:
             if q.dtype == torch.float32 and q.shape[2] <= _FEW_QUERIES and k.numel() >= _MANY_KEYS:
-                return self._few_queries(q, k, layer, self._biases[layer.window])
-            return kernels.flash_cpu(q, k, v, layer.scale, bias=self._biases[layer.window])
-        return attend(q, k, v, layer, self._biases[layer.window])
+                return self._few_queries(q, k, layer, self._biases[kind])
+            if fused:
+                return kernels.flash_cpu(q, k, v, layer.scale, bias=self._biases[kind])
+        return attend(q, k, v, layer, self._biases[kind])
 
-    def _bias(self, queries: int, width: int, window: int | None) -> Tensor:
-        keys = torch.arange(width, device=self.lengths.device)
+    def _bias(self, queries: int, layer: Layer) -> Tensor:
+        keys = torch.arange(self.width, device=self.lengths.device)
         hidden = keys >= self.lengths[:, None, None]
-        if window is not None:
-            distances = self.distances.repeat_interleave(queries // self.distances.shape[1], 1)
-            hidden = hidden | (distances[:, :, None] - keys >= window)
+        if layer.is_local:
+            first = layer.first_seen(self.positions) - self.starts[:, None]
+            hidden = hidden | (keys < first.repeat_interleave(queries // first.shape[1], 1)[:, :, None])
         return hidden[:, None] * MASKED
 
     def _few_queries(self, q: Tensor, k: Tensor, layer: Layer, bias: Tensor) -> tuple[Tensor, Tensor]:
         """Matrix kernels waste time on so few rows. ``embedding_bag`` sums the values as fast as it reads them."""
-        slots, heads, width, size = k.shape
-        if self._bags is None:
-            firsts = torch.arange(slots * heads).repeat_interleave(q.shape[2]) * self._data.shape[4]
-            self._bags = (firsts[:, None] + torch.arange(width)).flatten(), torch.arange(len(firsts)) * width
+        (slots, heads, queries, _), values = q.shape, self._stored[layer.names[1]]
+        if (heads, queries) not in self._bags:
+            firsts = torch.arange(slots * heads).repeat_interleave(queries) * values.shape[2]
+            indices = (firsts[:, None] + torch.arange(self.width)).flatten()
+            self._bags[heads, queries] = indices, torch.arange(len(firsts)) * self.width
         scores = torch.add(bias, (k @ q.mT).mT.contiguous(), alpha=layer.scale)
         weights, lse = softmax_and_lse(scores)
-        values, (indices, starts) = self._data[layer.number, 1].view(-1, size), self._bags
-        out = F.embedding_bag(indices, values, starts, mode="sum", per_sample_weights=weights.view(-1))
-        return out.view(q.shape), lse
+        indices, starts = self._bags[heads, queries]
+        out = F.embedding_bag(indices, values.flatten(0, 2), starts, mode="sum", per_sample_weights=weights.view(-1))
+        return out.view(slots, heads, queries, -1), lse
 
-    def _flash_cuda(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
-        """Each head of each slot is one sequence, of which only the keys in use are read."""
+    def _flash_cuda(self, q: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+        """Each head of each slot is one sequence of the store's whole width, of which only the keys in use are read."""
         slots, heads, queries, size = q.shape
-        if self._spans is None:
+        k, v = (self._stored[name][:slots] for name in layer.names)
+        if (heads, queries) not in self._spans:
             numbers = torch.arange(slots * heads + 1, dtype=torch.int32, device=q.device)
-            self._spans = numbers * queries, numbers * k.shape[2], self.lengths.int().repeat_interleave(heads)
-        q_starts, k_starts, used = self._spans
+            used = self.lengths.int().repeat_interleave(heads)
+            self._spans[heads, queries] = numbers * queries, numbers * k.shape[2], used
+        q_starts, k_starts, used = self._spans[heads, queries]
         flat = q.reshape(-1, 1, size), k.view(-1, 1, size), v.view(-1, 1, size)
-        out, lse = kernels.flash_cuda(*flat, layer.scale, q_starts, k_starts, (queries, k.shape[2]), k_used=used)
+        out, lse = kernels.flash_cuda(*flat, layer.scale, q_starts, k_starts, (queries, self.width), k_used=used)
         return out.view(q.shape), lse.view(q.shape[:3])

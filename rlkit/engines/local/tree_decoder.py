@@ -18,7 +18,7 @@ from rlkit.engines.local.sampler import settings_of
 from rlkit.engines.local.slots import Slots, bucket
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.errors import InputError
-from rlkit.models.forward.probe import CacheShape
+from rlkit.models.forward.cache_shape import CacheShape
 from rlkit.models.forward.tree import Ids
 
 _PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -63,7 +63,7 @@ class TreeDecoder:
 
     def __init__(self, snapshot: Snapshot, shape: CacheShape, memory_budget: int, max_rows: int, graphs: bool) -> None:
         self.snapshot, self.shape, self.max_rows, self.uses_graphs = snapshot, shape, max_rows, graphs
-        self._token_bytes = 2 * shape.layers * shape.heads * shape.head_size * snapshot.dtype.itemsize
+        self._token_bytes = max(1, shape.numbers * snapshot.dtype.itemsize)
         self.cache = PrefixCache(memory_budget // self._token_bytes // 3)
         self.capacity = memory_budget // self._token_bytes - self.cache.capacity
         self.prefixes: Slots[_Prefix] = Slots(shape, snapshot.dtype, snapshot.device)
@@ -96,7 +96,7 @@ class TreeDecoder:
             request, ids = row.stream.request, row.stream.generation.ids
             if request in requests and request.continues and row.prefix.version == self._version:
                 assert row.prefix.content is not None
-                tail = self.rows.data[:, :, slot, :, : row.tail].clone()
+                tail = self.rows.content(slot, row.tail)
                 tokens = request.input.extended(ids).key[:-1]
                 self.cache.add(Entry(tokens, (row.prefix.content, tail)))
         self.rows.keep([row.stream.request not in requests for row in rows], max((row.tail for row in rows), default=0))
@@ -142,7 +142,7 @@ class TreeDecoder:
     def _split(self, context: Ids, request: Request) -> int:
         """Where the prefix ends. A later turn keeps that of its first turn, which its siblings still share."""
         entry, known = self.cache.match(context)
-        if entry and len(entry.pieces) > 1 and (first := entry.pieces[0].shape[3]) <= known:
+        if entry and len(entry.pieces) > 1 and (first := len(entry.pieces[0])) <= known:
             fits = bucket(first) + bucket(len(context) - first + request.max_tokens) <= self.capacity
             return first if fits else len(context)
         return len(context)
@@ -157,7 +157,7 @@ class TreeDecoder:
         alike: dict[bytes, list[_Row]] = {}
         for row in admitted:
             if row.prefix.content is not None and not row.tail:
-                self.rows.append(row, row.prefix.content[:, :, :, :0])
+                self.rows.append(row, row.prefix.content[:0])
             else:
                 alike.setdefault(row.context.tobytes(), []).append(row)
         todo = list(alike.values())
@@ -172,10 +172,10 @@ class TreeDecoder:
                 for row in rows:
                     split = len(row.prefix.tokens)
                     if row.prefix.content is None:
-                        row.prefix.content = content[:, :, :, :split].contiguous()
+                        row.prefix.content = content[:split].clone() if split < len(content) else content
                         self.prefixes.append(row.prefix, row.prefix.content)
                         self.cache.add(Entry(row.prefix.tokens, (row.prefix.content,)))
-                    self.rows.append(row, content[:, :, :, split:])
+                    self.rows.append(row, content[split:])
 
     def _decode(self) -> Iterator[tuple[Stream, list[int], list[float]]]:
         rows, device = self.rows.owners, self.snapshot.device
@@ -190,7 +190,7 @@ class TreeDecoder:
             widths = max(1, int(inputs.prefix_lengths.max())), max(row.tail for row in rows) + 1
         self.prefixes.clean(widths[0])
         self.rows.clean(widths[1])
-        stores, copies = (self.prefixes.data, self.rows.data), None if self.uses_graphs else self._copies(inputs)
+        stores, copies = (self.prefixes, self.rows), None if self.uses_graphs else self._copies(inputs)
         step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, cut, copies)
         if self.uses_graphs:
             step = graph = self._graph(step, inputs, cut)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from rlkit.models.forward import kernels
+from rlkit.models.forward.cache_shape import Name
 
 IMPLEMENTATION = "rlkit"
 MASKED = -1e30
@@ -22,16 +23,43 @@ MASKED = -1e30
 
 
 class Layer(NamedTuple):
-    """One layer's attention settings. A query sees the last ``window`` positions, its own included."""
+    """One layer's attention settings.
+
+    Attributes:
+        window: A query sees only the last so many positions, its own included.
+        chunk: Positions are cut into chunks of this length, and a query sees only its own.
+        sinks: ``[H]``, for each head the score of one more key, whose value is zero.
+    """
 
     number: int
     scale: float
     window: int | None
     softcap: float | None
+    chunk: int | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def names(self) -> tuple[Name, Name]:
+        return (self.number, "keys"), (self.number, "values")
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.window or self.chunk)
+
+    def within(self, length: int) -> Layer:
+        """Without the limits that no sequence of ``length`` tokens reaches."""
+        window, chunk = (limit if limit and limit < length else None for limit in (self.window, self.chunk))
+        return self._replace(window=window, chunk=chunk) if self.is_local else self
+
+    def first_seen(self, positions: Any) -> Any:
+        """The earliest position that a query at each of ``positions`` sees, which may be negative."""
+        if self.window:
+            return positions - (self.window - 1)
+        return positions - positions % self.chunk if self.chunk else positions * 0
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
-"""Takes q ``[1, H, tokens, D]`` and k, v ``[1, kv heads, tokens, D]``. Returns ``[1, tokens, H, D]``."""
+"""Takes q ``[1, H, tokens, D]`` and k, v ``[1, kv heads, tokens, D or Dv]``. Returns ``[1, tokens, H, Dv]``."""
 
 
 def _dispatch(

@@ -58,7 +58,7 @@ class Backbone:
 
     Attributes:
         fast: Whether rows are laid out as a prefix tree.
-        cache_shape: The shape of a token's keys, if they can be kept from one pass for another.
+        cache_shape: What the layers keep of each token, if that can be kept from one pass for another.
         takes_trunks: Whether a learner's passes may share a prefix.
         accumulating: Whether ``accumulate`` is open, so that gradients go nowhere but to the weights' ``grad``.
         rope_limit: For dynamic and long RoPE, the length past which a row's tokens depend on its length.

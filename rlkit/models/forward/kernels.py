@@ -112,6 +112,11 @@ def has_flash_cuda(device: torch.device, dtype: torch.dtype, head_size: int) -> 
     )
 
 
+def flash_takes_used_keys(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether ``flash_cuda`` can take such inputs with ``k_used``, which ROCm's kernel lacks."""
+    return torch.version.hip is None and has_flash_cuda(device, dtype, head_size)
+
+
 def flash_cuda(
     q: Tensor,
     k: Tensor,

@@ -5,13 +5,14 @@ All is tried in float32, whatever the model is stored in: bfloat16's rounding is
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit.models.forward.attention import IMPLEMENTATION, Layer
+from rlkit.models.forward.cache_shape import CacheShape, Name
 from rlkit.models.forward.head import Head
 from rlkit.models.forward.tree import PrefixTree
 from rlkit.models.forward.tree_attention import TreeAttention
@@ -42,26 +43,19 @@ def why_no_tree(body: Any, model: Any) -> str | None:
     return None if _close(got[0][tree.index], expected) else "its results differ on a prefix tree"
 
 
-class CacheShape(NamedTuple):
-    layers: int
-    heads: int
-    head_size: int
-
-
 @torch.no_grad()
 def cache_shape(body: Any, model: Any) -> CacheShape | None:
-    """The shape of a token's keys on the fast path; ``None`` unless each layer attends once, and all alike."""
-    seen = []
+    """What the fast path keeps of each token; ``None`` if a layer attends more than once."""
+    seen: list[tuple[Name, Tensor]] = []
 
     def record(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        seen.append((layer.number, k.shape[1], k.shape[3]))
-        return q.transpose(1, 2)
+        seen.extend(zip(layer.names, (k, v), strict=True))
+        return v.new_zeros(1, 1, q.shape[1], v.shape[3])
 
     zero = torch.zeros(1, 1, dtype=torch.int64, device=body.device)
     fast = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
     fast(input_ids=zero, position_ids=zero, rlkit_attention=record, use_cache=False)
-    shape = CacheShape(len(seen), *seen[0][1:]) if seen else None
-    return shape if shape and seen == [(number, *shape[1:]) for number in range(len(seen))] else None
+    return CacheShape(dict(seen)) if len(dict(seen)) == len(seen) else None
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlkit.models.forward import kernels
 from rlkit.models.forward.attention import Attention, Layer
+from rlkit.models.forward.cache_shape import Name
 from rlkit.models.forward.tree import Ids, PrefixTree, common_prefix
 
 
@@ -25,9 +26,9 @@ class Trunk:
 
     def __init__(self, tokens: Ids) -> None:
         self.tokens, self._learns = tokens, torch.is_grad_enabled()
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._kept: dict[Name, Tensor] = {}
         self._computed: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        self._copies: dict[int, Tensor] = {}
 
     def leads_to(self, rows: Sequence[Ids]) -> bool:
         """Whether each row starts with the prefix, and goes on."""
@@ -42,22 +43,25 @@ class Trunk:
             def recording(attention: Attention) -> Attention:
                 def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
                     if not self._copies:  # Activation checkpointing calls this again, later.
-                        self._layers[layer.number] = k, v
+                        self._kept.update(zip(layer.names, (k, v), strict=True))
                     return attention(q, k, v, layer)
 
                 return attend
 
             hidden = run(PrefixTree([self.tokens]), recording)[0][0]
-            self._computed = [*(x for number in sorted(self._layers) for x in self._layers[number]), hidden]
-            self._copies = [x.detach().float().requires_grad_(x.requires_grad) for x in self._computed]
-        return self._copies[-1].to(self._computed[-1].dtype)
+            self._computed = [*{id(x): x for x in self._kept.values()}.values(), hidden]  # Layers may share keys.
+            self._copies = {id(x): x.detach().float().requires_grad_(x.requires_grad) for x in self._computed}
+        return self._copy(self._computed[-1])
+
+    def _copy(self, computed: Tensor) -> Tensor:
+        return self._copies[id(computed)].to(computed.dtype)
 
     def before(self, attention: Attention) -> Attention:
         """``attention``, with the prefix's keys and values before those that it is given."""
 
         def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-            keys, values = self._copies[2 * layer.number : 2 * layer.number + 2]
-            return attention(q, torch.cat([keys.to(k.dtype), k], 2), torch.cat([values.to(v.dtype), v], 2), layer)
+            keys, values = (self._copy(self._kept[name]) for name in layer.names)
+            return attention(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), layer)
 
         return attend
 
@@ -74,10 +78,10 @@ class Trunk:
         return hidden
 
     def backward(self) -> None:
-        pairs = [(x, copy.grad) for x, copy in zip(self._computed, self._copies, strict=True) if copy.grad is not None]
+        pairs = [(x, grad) for x in self._computed if (grad := self._copies[id(x)].grad) is not None]
         if pairs:
             torch.autograd.backward([x for x, _ in pairs], [grad.to(x.dtype) for x, grad in pairs])
 
     def release(self) -> None:
         """With activation checkpointing the graph points back here: a cycle that the garbage collector cannot see."""
-        self._layers, self._computed, self._copies = {}, [], []
+        self._kept, self._computed, self._copies = {}, [], {}
