@@ -13,7 +13,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jsonargparse
 import publish
@@ -35,6 +35,7 @@ def compare(
     search: bool = False,
     vllm_python: str = "",
     against: str = "",
+    only: Literal["rlkit", "peer"] | None = None,
     results: Path = publish.RESULTS,
 ) -> None:
     """Run the benchmarks.
@@ -51,6 +52,8 @@ def compare(
         search: Let each of the peer's candidate settings take a step, and time the best in the place of the first.
         vllm_python: A Python with vLLM and rlkit. Without it, sampling has no peer.
         against: Compare with rlkit at this commit in the place of the peer, and write nothing.
+        only: Run this side alone, and write nothing. For tuning on a busy machine: GRPO runs on one thread, and its
+            times are the processor's.
         results: The JSON file that the figures are merged into. The docs are rewritten only for the default.
     """
     own = [name for name in WORKLOADS if name.startswith("gpu") == (device == "cuda") and "tiny" not in name]
@@ -59,6 +62,12 @@ def compare(
     for name in workloads.split(",") if workloads else own:
         case = {"workload": name, "steps": steps, "device": device, "data": data, "tokenizer": tokenizer}
         ours = case | {"side": "rlkit_side", "dtype": dtype}
+        if only:
+            side = (
+                ours if only == "rlkit" else case | best_peer(case, dtype, environment, search) | {"steps": peer_steps}
+            )
+            measure(side | {"cpu_time": True}, environment | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
+            continue
         result = {"rlkit": measure(ours, environment)}
         if against:
             then, now = publish.step_time(measure_at(against, ours, environment)), publish.step_time(result["rlkit"])
@@ -82,7 +91,8 @@ def measure(case: dict[str, Any], environment: dict[str, str], python: str = sys
         raise RuntimeError(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr[-2000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
     shown = " ".join(str(case.get(key, "")) for key in ("workload", "side", "dtype", "micro_batch"))
-    print(f"{shown}: {publish.describe(result)}", flush=True)
+    update = f", of which the update {publish.step_time(result, 'updates'):.2f} s" if "updates" in result else ""
+    print(f"{shown}: {publish.describe(result)}{update}", flush=True)
     return result
 
 

@@ -6,6 +6,7 @@ import importlib
 import json
 import resource
 import sys
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +28,10 @@ class Case:
     tokenizer: str
     device: str
     micro_batch: int = 0
+    cpu_time: bool = False
 
     def __post_init__(self) -> None:
+        self.clock = time.process_time if self.cpu_time else time.perf_counter
         self.work = workloads.WORKLOADS[self.workload]
         self.problems = workloads.read_gsm8k(self.data)
         self.processor = transformers.AutoTokenizer.from_pretrained(self.tokenizer)

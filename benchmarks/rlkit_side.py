@@ -45,14 +45,14 @@ def _grpo(case: Any) -> dict[str, Any]:
     advantage, learner = rlkit.GroupAdvantage(), rlkit.Learner(rlkit.GRPOLoss(policy))
     steps, updates = [], []
     for _ in range(case.steps):
-        started = time.perf_counter()
+        started = case.clock()
         batch = next(batches)
-        collected = time.perf_counter()
+        collected = case.clock()
         metrics = learner.step(advantage(batch)) | rlkit.training.batch_metrics(batch)
         if case.device == "cuda":
             torch.cuda.synchronize()
-        steps.append(time.perf_counter() - started)
-        updates.append(time.perf_counter() - collected)
+        steps.append(case.clock() - started)
+        updates.append(case.clock() - collected)
         assert metrics["grad_norm"] > 0 and not metrics.get("frac_reward_zero_std")
     # Per weight and distinct token: 2 operations to sample, and 6 to train (4 where the weight is frozen).
     sampled = int(batch["tokens", "sampled"].sum())

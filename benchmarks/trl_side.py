@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import datasets
@@ -17,13 +18,14 @@ import workloads
 
 
 class _Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[], float]) -> None:
+        self.read = read
         self.times: list[float] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+        self.times.append(self.read())
 
     on_step_end = on_train_begin
 
@@ -50,7 +52,7 @@ def run(case: Any) -> dict[str, Any]:
         return {"steps": _generate_per_turn(case, workloads.load_model(work.model, stored, case.device))}
     if work.method == "evaluation":
         return {"steps": _evaluate(case, workloads.load_model(work.model, stored, case.device))}
-    clock = _Clock()
+    clock = _Clock(case.clock)
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(case, stored, folder, callbacks=[clock])
         trainer.train()
@@ -105,7 +107,12 @@ def make_trainer(case: Any, stored: torch.dtype, folder: str, **options: Any) ->
     if work.shortest:
         model.generate = functools.partial(model.generate, stopping_criteria=[_Ragged(work)])
     config = trl.GRPOConfig(
-        **settings, **sampling, num_generations=work.generations, epsilon_high=0.28, shuffle_dataset=False
+        **settings,
+        **sampling,
+        num_generations=work.generations,
+        epsilon_high=0.28,
+        shuffle_dataset=False,
+        router_aux_loss_coef=0.0,
     )
     trainer = trl.GRPOTrainer(model, workloads.spread_reward, config, **options)
     if work.method == "update":

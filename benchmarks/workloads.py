@@ -15,6 +15,7 @@ SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 # Random weights in the shapes of these models, with SmolLM2's tokenizer.
 SHAPES: dict[str, dict[str, Any]] = {
     name: {
+        "model_type": "qwen2",
         "hidden_size": hidden,
         "intermediate_size": inner,
         "num_hidden_layers": layers,
@@ -28,6 +29,50 @@ SHAPES: dict[str, dict[str, Any]] = {
         "Qwen2.5-7B": (3584, 18944, 28, 28, 4, 152064, False),
         "tiny": (32, 48, 2, 4, 2, 49152, True),
     }.items()
+}
+
+
+def _family(kind: str, hidden: int, inner: int, heads: tuple[int, int, int], **own: Any) -> dict[str, Any]:
+    """About 100M weights in the proportions of a published model. ``heads`` is queries', keys', and their size."""
+    sizes = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
+    return {"model_type": kind, "vocab_size": 49152, "hidden_size": hidden, "intermediate_size": inner} | sizes | own
+
+
+SHAPES |= {
+    "Qwen3.5": _family(
+        *("qwen3_5_text", 512, 1792, (4, 1, 256)),
+        num_hidden_layers=12,
+        linear_num_key_heads=8,
+        linear_num_value_heads=8,
+        tie_word_embeddings=True,
+    ),
+    "gpt-oss": _family("gpt_oss", 384, 384, (8, 1, 64), num_hidden_layers=8, num_local_experts=16),
+    "Qwen3-MoE": _family(
+        *("qwen3_moe", 384, 1152, (6, 1, 128)),
+        num_hidden_layers=10,
+        moe_intermediate_size=144,
+        num_experts=32,
+        num_experts_per_tok=4,
+        norm_topk_prob=True,
+    ),
+    "Nemotron-H": _family(
+        *("nemotron_h", 512, 2688, (4, 1, 128)),
+        hybrid_override_pattern="M-M-M*-M-M-" * 2,
+        mamba_num_heads=16,
+        n_groups=1,
+    ),
+    "Gemma 4": _family(
+        *("gemma4_text", 512, 2048, (4, 1, 128)),
+        num_hidden_layers=10,
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 2,
+        global_head_dim=256,
+        num_kv_shared_layers=5,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=64,
+        vocab_size_per_layer_input=49152,
+        final_logit_softcapping=30.0,
+    ),
+    "Bloom": {"model_type": "bloom", "vocab_size": 49152, "hidden_size": 640, "n_layer": 14, "n_head": 10},
 }
 
 
@@ -99,6 +144,15 @@ WORKLOADS = {
     "small-groups": Workload("small groups, 8 x 4 x 16", prompts=8, generations=4, tokens=16),
     "large-groups": Workload("a large group, 1 x 32 x 32", prompts=1, generations=32, tokens=32),
     "ragged": Workload("1 x 8 x 16 to 1,024", prompts=1, tokens=1024, shortest=16, micro_batches=(1, 2)),
+    "qwen3.5": Workload("Qwen3.5, 4 x 8 x 72", model="Qwen3.5", tokens=72),
+    "qwen3.5-few-shot": Workload(
+        "Qwen3.5, 4 worked examples, 4 x 8 x 72", model="Qwen3.5", tokens=72, shots=4, micro_batches=(1, 2)
+    ),
+    "gpt-oss": Workload("gpt-oss, 4 x 8 x 72", model="gpt-oss", tokens=72, micro_batches=(8, 4, 16)),
+    "qwen3-moe": Workload("Qwen3-MoE, 4 x 8 x 72", model="Qwen3-MoE", tokens=72, micro_batches=(8, 4, 16)),
+    "nemotron-h": Workload("Nemotron-H, 4 x 8 x 72", model="Nemotron-H", tokens=72, micro_batches=(2, 1, 4)),
+    "gemma4": Workload("Gemma 4, 4 x 8 x 72", model="Gemma 4", tokens=72),
+    "plain-path": Workload("Bloom (the plain path), 4 x 8 x 72", model="Bloom", tokens=72),
     "sft": Workload("SFT, 16 x 64", "sft", prompts=16, generations=1),
     "dpo": Workload("DPO, 4 pairs, 512 + 64", "dpo", generations=1, prompt_tokens=512, micro_batches=(1, 2)),
     "reward-model": Workload(
@@ -219,5 +273,5 @@ def load_model(name: str, dtype: Any, device: str) -> Any:
     if name not in SHAPES:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     with torch.device(device):
-        config = transformers.Qwen2Config(**SHAPES[name], eos_token_id=2, pad_token_id=2)
+        config = transformers.AutoConfig.for_model(**SHAPES[name], eos_token_id=2, pad_token_id=2)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
