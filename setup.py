@@ -40,7 +40,7 @@ EXTRAS["test"] = [
     *(item for name in TESTED for item in EXTRAS[name]),
 ]
 EXTRAS["docs"] = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
-EXTRAS["lint"] = ["ruff", "mypy", "import-linter", "types-PyYAML", "types-tqdm", "types-psutil"]
+EXTRAS["lint"] = ["ruff", "mypy", "import-linter", "types-cachetools", "types-PyYAML", "types-tqdm", "types-psutil"]
 
 setup(
     name="rlkit",
@@ -55,6 +55,7 @@ setup(
     package_data={"": ["*.yaml", "*.md", "*.pyi", "py.typed"], "rlkit.report": ["assets/*"]},
     entry_points={"console_scripts": ["rlkit = rlkit.cli.main:main"]},
     install_requires=[
+        "cachetools>=5.3",
         "cloudpickle>=3",
         "docstring-parser>=0.17",
         "filelock>=3.15.1",
@@ -64,6 +65,7 @@ setup(
         "lazy-loader>=0.4",
         "math-verify>=0.9,<0.10",  # the grader replaces one of its functions
         "numpy>=2",
+        "pillow>=11",
         "psutil>=6",
         "pydantic>=2.12",
         "pyyaml>=6.0.2",

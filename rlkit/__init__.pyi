@@ -36,6 +36,7 @@ from .objectives import DPOLoss as DPOLoss
 from .objectives import GRPOLoss as GRPOLoss
 from .objectives import PPOLoss as PPOLoss
 from .objectives import SFTLoss as SFTLoss
+from .pictures import Picture as Picture
 from .process import tune_process as tune_process
 from .tasks import Task as Task
 from .tasks import Tasks as Tasks

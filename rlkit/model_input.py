@@ -14,11 +14,13 @@ from rlkit.errors import InputError
 
 @dataclass(frozen=True)
 class Media:
-    """A picture, or the like, that fills the positions from ``start`` up to ``stop``.
+    """One picture, from its first placeholder token at ``start`` to its last at ``stop - 1``.
+
+    Other tokens may stand between the placeholders, such as those that mark a picture's rows or tiles.
 
     Attributes:
-        digest: A hash of its content, of at least 8 bytes. Media with equal digests are the same.
-        data: The content.
+        digest: A hash of the picture and the processor's settings. Media with equal digests are the same.
+        data: The ``Picture``. ``policy.processor.tensors(data)`` gives what the vision tower reads.
     """
 
     start: int

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit.errors import InputError
+from rlkit.pictures import Picture, is_picture_part
 
 Message = dict[str, Any]
 Tools = Sequence[dict[str, Any]]
@@ -28,23 +30,36 @@ def as_messages(prompt: str | Sequence[Message], system_prompt: str | None = Non
 
 
 def standard(message: Mapping[str, Any]) -> Message:
-    """A copy with a string as ``content``, any separate reasoning as ``reasoning_content``, and decoded arguments."""
+    """A copy with a string as ``content``, any separate reasoning as ``reasoning_content``, and decoded arguments.
+
+    With pictures, ``content`` has parts: ``{"type": "text", "text": ...}`` and ``{"type": "image", "image": Picture}``.
+    No file or URL is opened.
+    """
     result = {key: value for key, value in message.items() if value is not None}
     thoughts = [thought for key in REASONING_KEYS if (thought := result.pop(key, None))][:1]
     content = result.get("content", "")
     parts = [*content] if isinstance(content, list) else [content]
-    parts += [{"type": key} for key in ("image", "images", "audio") if result.get(key)]
-    result["content"] = ""
+    parts += [{"type": "audio"}] if result.get("audio") else []
+    pieces: list[str | Picture] = []
+    for beside in (result.pop(key) for key in ("image", "images") if key in result):
+        pieces += map(Picture.of, beside if isinstance(beside, list) else [beside])
     for part in parts:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind is None:
-            result["content"] += part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
+        if is_picture_part(part):
+            pieces.append(Picture.of(part))
+        elif kind is None:
+            pieces.append(part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str))
         elif kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-            result["content"] += part["text"]
+            pieces.append(part["text"])
         elif kind in REASONING_KEYS and isinstance(thought := part.get(kind) or part.get("text"), str):
             thoughts.append(thought)
         else:
-            raise InputError(f"A {result['role']} message has a part of type {kind!r:.40}. Only text is supported.")
+            raise InputError(
+                f"A {result['role']} message has a part of type {kind!r:.40}. Only text and pictures are supported."
+            )
+    result["content"] = as_content(pieces)
+    if result["role"] == "assistant" and not isinstance(result["content"], str):
+        raise InputError("An assistant message has a picture, which a model cannot write.")
     if thoughts:
         result["reasoning_content"] = "".join(map(str, thoughts))
     if result["role"] == "function":  # With function_call, this is OpenAI's older format.
@@ -56,6 +71,29 @@ def standard(message: Mapping[str, Any]) -> Message:
         except (TypeError, ValueError):
             raise InputError(f'a tool call is not {{"function": {CALL_SHAPE}}}: {calls!r:.80}.') from None
     return result
+
+
+def as_content(pieces: Sequence[str | Picture]) -> str | list[dict[str, Any]]:
+    """The standard ``content`` for texts and pictures in this order."""
+    parts: list[dict[str, Any]] = []
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        if not is_text:
+            parts += [picture.part() for picture in run]  # type: ignore[union-attr]
+        elif text := "".join(run):  # type: ignore[arg-type]
+            parts.append({"type": "text", "text": text})
+    return parts if any(part["type"] == "image" for part in parts) else "".join(part["text"] for part in parts)
+
+
+def pictures_in(messages: str | Sequence[Message]) -> list[Picture]:
+    """The pictures of messages in the standard form, in order."""
+    contents = () if isinstance(messages, str) else (message.get("content") for message in messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [Picture.of(part) for part in parts if is_picture_part(part)]
+
+
+def text_of(content: str | Sequence[Mapping[str, Any]]) -> str:
+    """A standard ``content`` as text for people, with a note such as ``<picture 640x480 ...>`` for each picture."""
+    return content if isinstance(content, str) else "".join(str(part[part["type"]]) for part in content)
 
 
 def standard_call(call: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlkit.chat.messages import REASONING_KEYS, Message, Tools
+from rlkit.chat.messages import REASONING_KEYS, Message, Tools, pictures_in
 from rlkit.chat.reasoning import CLOSE, OPEN, split_reasoning
 from rlkit.errors import InputError
 
@@ -59,6 +59,8 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None, **options: Any) -> str:
         """The text of a conversation, in which every message shows. Raises ``InputError`` otherwise."""
+        if pictures_in(messages):
+            raise InputError("A message has a picture, and the model takes only text.")
         shown = self._with_roles([self._with_text(m) for m in self._with_calls(messages)])
         tools = tools if tools and self.shows_tools else None
         try:

@@ -2,6 +2,7 @@
 
 from rlkit.data.batch import as_column, cat, column, from_rows, require, trim, validate
 from rlkit.data.episodes import episode_tokens, first_rows, group_rewards, masked_rows, sum_by
+from rlkit.data.media import row_inputs, row_media
 from rlkit.data.storage import load_batch, save_batch
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "load_batch",
     "masked_rows",
     "require",
+    "row_inputs",
+    "row_media",
     "save_batch",
     "sum_by",
     "trim",

@@ -21,12 +21,14 @@ Leaves = dict[tuple[str, ...], Any]
 
 TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int32, "policy_version": np.int64}
 """The token fields that are not float32."""
+MEDIA = "input_media"
+"""The column that has a tuple of ``Media`` for each row with pictures."""
 _ID_KEYS = ("group", "episode", "part")
 _FLOAT_KEYS = ("temperature", "reward")
 _FLOAT_GROUPS = ("rewards", "metrics", "sampling")
 RESERVED = frozenset(
     {"tokens", "length", "stop_reason", "completion", "prompt", "turns", "task", "masked", "loss_weight", "priority"}
-    | {*_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
+    | {MEDIA, *_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
 )
 """Keys that rlkit writes. A task's column of such a name is kept as ``task_<name>``."""
 

@@ -21,7 +21,7 @@ from rlkit.process import keeping_environment, keeping_start_method
 with keeping_start_method(), keeping_environment():
     import torchrl.data
 
-BUFFER_VERSION = 1
+BUFFER_VERSION = 2
 _VERSIONS = ("tokens", "policy_version")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import datetime
 import decimal
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -20,8 +21,10 @@ from torch import Tensor
 from rlkit import atomic
 from rlkit.data.batch import as_column, check_rows, leaves
 from rlkit.errors import InputError
+from rlkit.model_input import Media
+from rlkit.pictures import Picture
 
-BATCH_VERSION = 1
+BATCH_VERSION = 2
 _STRUCTURE = "structure"
 
 # Values that data files hold and JSON does not: tag -> (type, to text, from text). A datetime is also a date.
@@ -35,7 +38,7 @@ _AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
 
 
 def save_state(state: Any, path: str | os.PathLike[str], kind: str, version: int) -> None:
-    """Write dicts, lists, tuples, sets, plain values, tensors and batches, whole or not at all.
+    """Write dicts, lists, tuples, sets, plain values, pictures, tensors and batches, whole or not at all.
 
     ``kind`` and ``version`` name the format; ``load_state`` checks them.
     """
@@ -67,7 +70,8 @@ def load_state(path: str | os.PathLike[str], kind: str, version: int, *, copy: b
                     f"{path} has {kind} format {header['version']}; this rlkit reads up to {version}. Upgrade rlkit."
                 )
             structure = json.loads(file.get_tensor(_STRUCTURE).numpy().tobytes())
-            return _decode(structure, lambda name: file.get_tensor(name).clone() if copy else file.get_tensor(name))
+            picture = functools.cache(lambda name, *size: Picture(file.get_tensor(name).numpy().tobytes(), size))
+            return _decode(structure, lambda x: file.get_tensor(x).clone() if copy else file.get_tensor(x), picture)
     except (safetensors.SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged, or not an rlkit {kind}: {error}") from error
 
@@ -101,6 +105,12 @@ def _encode(value: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
         tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
         storages.add(storage)
         return {"tensor" if isinstance(value, Tensor) else "array": name}
+    if isinstance(value, Picture):
+        if (name := value.digest.hex()) not in tensors:
+            tensors[name] = torch.frombuffer(bytearray(value.data), dtype=torch.uint8)
+        return {"picture": [name, *value.size]}
+    if isinstance(value, Media):
+        return {"media": each([value.start, value.stop, value.digest, value.data])}
     if isinstance(value, TensorDict):
         fields = {key: leaf if isinstance(leaf, Tensor) else leaf.tolist() for key, leaf in leaves(value).items()}
         return {"batch": each([len(value), fields])}
@@ -116,9 +126,9 @@ def _encode(value: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
     raise InputError(f"Cannot save a {type(value).__name__} ({value!r:.80}). Use plain values, lists and dicts.")
 
 
-def _decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
+def _decode(value: Any, tensor: Callable[[str], Tensor], picture: Callable[..., Picture]) -> Any:
     if isinstance(value, list):
-        return [_decode(item, tensor) for item in value]
+        return [_decode(item, tensor, picture) for item in value]
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
@@ -126,7 +136,9 @@ def _decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
         return tensor(content) if tag == "tensor" else tensor(content).numpy()
     if tag in _AS_TEXT:
         return _AS_TEXT[tag][2](content)
-    items = _decode(content, tensor)
+    items = _decode(content, tensor, picture)
+    if tag in ("picture", "media"):
+        return picture(*items) if tag == "picture" else Media(*items)
     if tag != "batch":
         return {"dict": dict, "tuple": tuple, "set": set}[tag](items)
     batch = TensorDict(batch_size=[items[0]])

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
+from rlkit.chat import Processor
 from rlkit.distributed import ranks, sharding
 from rlkit.errors import InputError
 from rlkit.models import export
@@ -16,6 +18,7 @@ from rlkit.models import lora as adapters
 from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
 from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
+from rlkit.models.processors import load_processor
 from rlkit.models.weights.view import Weights
 
 
@@ -33,7 +36,8 @@ class Pretrained(nn.Module):
                 f"{kind} takes a transformers model, not a {type(model).__name__}. "
                 f"To load one by its name or folder, use {kind}.from_pretrained(name)."
             )
-        self.model, self.tokenizer = model, tokenizer
+        self.processor = Processor.given_as(tokenizer)
+        self.model, self.tokenizer = model, self.processor.tokenizer if self.processor else tokenizer
         adapters.check_layers(model)
         self.weights = Weights(adapters.unwrap(model), prepare_weights(model, dtype))
         self._processor_files = export.processor_files(self.weights.model)
@@ -50,6 +54,8 @@ class Pretrained(nn.Module):
         chat_template: str | None = None,
         gradient_checkpointing: bool = False,
         shard: bool = False,
+        max_pixels: int | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
         """Load a model and its tokenizer from the hub or a folder. A saved LoRA adapter goes on training.
@@ -63,6 +69,8 @@ class Pretrained(nn.Module):
             chat_template: In the place of the tokenizer's: a Jinja file, its text, or a model that has one.
             gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
             shard: Under ``torchrun``, shard on the way to the device. A learner shards only what is already there.
+            max_pixels: A picture with more is scaled down, before the model's processor gets it.
+            processor_kwargs: Settings of the image processor, such as ``do_image_splitting``.
             options: For the ``from_pretrained`` of ``transformers``, such as ``revision`` and ``trust_remote_code``.
         """
         device = choose_device(device)
@@ -71,6 +79,11 @@ class Pretrained(nn.Module):
         tokenizer = load_tokenizer(name, chat_template, **options)
         how = {"on_host": shard, "load_in_4bit": load_in_4bit, "gradient_checkpointing": gradient_checkpointing}
         model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
+        own_template = chat_template is not None
+        if found := load_processor(adapters.unwrap(model), os.fspath(name), tokenizer, own_template, **options):
+            tokenizer = Processor(found, max_pixels, processor_kwargs)
+        elif max_pixels or processor_kwargs:
+            raise InputError(f"{name} takes no pictures, so max_pixels and processor_kwargs do not apply.")
         loaded = cls(model, tokenizer, dtype)
         if shard:
             sharding.shard(loaded, device)

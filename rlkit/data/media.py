@@ -1,0 +1,21 @@
+"""The pictures of a batch's rows."""
+
+from __future__ import annotations
+
+from tensordict import TensorDict
+
+from rlkit.data.batch import MEDIA, column
+from rlkit.model_input import Media, ModelInput
+
+
+def row_media(batch: TensorDict) -> list[tuple[Media, ...]]:
+    """For each row, its pictures with their positions, in order."""
+    if batch.get(MEDIA, None) is None:
+        return [()] * len(batch)
+    return [tuple(media or ()) for media in column(batch, MEDIA)]
+
+
+def row_inputs(batch: TensorDict) -> list[ModelInput]:
+    """Each row, without its padding, as the model's input."""
+    rows = zip(batch["tokens", "id"].tolist(), batch["length"].tolist(), row_media(batch), strict=True)
+    return [ModelInput(ids[:length], media) for ids, length, media in rows]
