@@ -14,13 +14,13 @@ from rlkit.errors import InputError
 
 @dataclass(frozen=True)
 class Media:
-    """One picture, from its first placeholder token at ``start`` to its last at ``stop - 1``.
+    """One picture, with all the tokens that the processor writes for it, from ``start`` up to ``stop``.
 
-    Other tokens may stand between the placeholders, such as those that mark a picture's rows or tiles.
+    Those are its placeholders, and any that open and close it, or mark its rows and tiles.
 
     Attributes:
         digest: A hash of the picture and the processor's settings. Media with equal digests are the same.
-        data: The ``Picture``. ``policy.processor.tensors(data)`` gives what the vision tower reads.
+        data: The ``Picture``. ``policy.processor`` makes the tensors that the vision tower reads.
     """
 
     start: int

@@ -9,27 +9,30 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 from cachetools import LRUCache
+from PIL.Image import Image
 from torch import Tensor
 
 from rlkit.errors import InputError
-from rlkit.model_input import Media
+from rlkit.model_input import Media, ModelInput
 from rlkit.pictures import Picture
 
 CACHE_BYTES = 1 << 30
-_EXPANSIONS = 4096
+_EXPANSIONS = 1024
+_TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids"}
 
 
 class Expansion(NamedTuple):
-    """What the template's image token becomes for one picture: a text, with so many placeholder tokens."""
+    """What the template's image token becomes for one picture: a text, and the tokens of a ``Media``'s span."""
 
     text: str
-    placeholders: int
+    ids: list[int]
+    token_types: dict[str, Tensor]
 
 
 class Processor:
-    """Runs the processor on one picture at a time, and keeps the latest results, up to ``CACHE_BYTES``.
+    """Runs the processor on pictures, and keeps the latest results, up to ``CACHE_BYTES``.
 
     Args:
         processor: From ``transformers``.
@@ -59,7 +62,7 @@ class Processor:
         self.placeholder = self.tokenizer.convert_tokens_to_ids(str(getattr(self.tokenizer, "image_token", self.token)))
         settings = [images.to_dict(), self.options, max_pixels]
         self._settings = json.dumps(settings, sort_keys=True, default=str).encode()
-        self._tensors: LRUCache[bytes, dict[str, Any]] = LRUCache(CACHE_BYTES, _bytes)
+        self._tensors: LRUCache[tuple[bytes, ...], dict[str, Any]] = LRUCache(CACHE_BYTES, _bytes)
         self._expansions: LRUCache[bytes, Expansion] = LRUCache(_EXPANSIONS)
         self._lock = threading.RLock()
 
@@ -70,50 +73,72 @@ class Processor:
             return tokenizer
         return cls(tokenizer) if hasattr(tokenizer, "image_processor") else None
 
-    def tensors(self, picture: Picture) -> dict[str, Any]:
-        """What the processor gives for this picture alone, ``input_ids`` too, as a batch of one. Callers share it."""
-        with self._lock:
-            if (found := self._tensors.get(picture.digest)) is None:
-                found = self._process(picture)
-                if _bytes(found) <= self._tensors.maxsize:
-                    self._tensors[picture.digest] = found
-            return found
+    def inputs(self, row: ModelInput) -> dict[str, Any]:
+        """What the model's ``forward`` takes for this row beside ``input_ids``, as a batch of one. Callers share it."""
+        if not row.media:
+            return {}
+        inputs = dict(self._processed([medium.data for medium in row.media]))
+        del inputs["input_ids"]
+        for key in inputs.keys() & _TOKEN_TYPES:
+            inputs[key] = torch.zeros(1, len(row.ids), dtype=torch.int64)
+        for medium in row.media:
+            expansion = self.expansion(medium.data)
+            if list(row.ids[medium.start : medium.stop]) != expansion.ids:
+                raise InputError(
+                    f"The row's tokens for {medium.data} were made by another processor, or with other settings, than "
+                    "this model's. Give both the same max_pixels and processor_kwargs."
+                )
+            for key, values in expansion.token_types.items():
+                inputs[key][0, medium.start : medium.stop] = values
+        return inputs
+
+    def image(self, picture: Picture) -> Image:
+        """What the processor is given, with ``options``."""
+        return picture.image(self.max_pixels)
 
     def expansion(self, picture: Picture) -> Expansion:
         with self._lock:
             if (found := self._expansions.get(picture.digest)) is None:
-                ids = self.tensors(picture)["input_ids"][0].tolist()
-                text = self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-                if self.placeholder not in ids or self.tokenizer.encode(text, add_special_tokens=False) != ids:
-                    raise InputError(f"{type(self.processor).__name__} does not place pictures by placeholder tokens.")
-                found = self._expansions[picture.digest] = Expansion(text, ids.count(self.placeholder))
+                found = self._expansions[picture.digest] = self._expand(picture)
             return found
 
     def media(self, ids: Sequence[int], pictures: Sequence[Picture], offset: int = 0) -> tuple[Media, ...]:
         """Where ``pictures`` stand in ``ids``, which have their expansions in order, and start at ``offset``."""
-        if not pictures:
-            return ()
-        places = np.flatnonzero(np.asarray(ids) == self.placeholder) + offset
-        ends = np.cumsum([0, *(self.expansion(picture).placeholders for picture in pictures)])
-        if len(places) != ends[-1]:
-            raise InputError(f"The prompt has {len(places)} image tokens, and its pictures fill {ends[-1]}.")
-        return tuple(
-            Media(int(places[first]), int(places[end - 1]) + 1, self.digest(picture), picture)
-            for picture, first, end in zip(pictures, ends, ends[1:], strict=False)
-        )
+        media, stop, ids = [], 0, list(ids)
+        for picture in pictures:
+            own = self.expansion(picture).ids
+            start = ids.index(self.placeholder, stop) - own.index(self.placeholder)
+            if ids[start : (stop := start + len(own))] != own:
+                raise InputError(f"The tokens of {picture} change with the text around it.")
+            digest = hashlib.sha256(picture.digest + self._settings).digest()
+            media.append(Media(offset + start, offset + stop, digest, picture))
+        return tuple(media)
 
-    def digest(self, picture: Picture) -> bytes:
-        """Of the picture and of the settings, which together decide its tensors."""
-        return hashlib.sha256(picture.digest + self._settings).digest()
+    def _expand(self, picture: Picture) -> Expansion:
+        processed = self._processed([picture])
+        ids = processed["input_ids"][0].tolist()
+        text = self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if self.placeholder not in ids or self.tokenizer.encode(text, add_special_tokens=False) != ids:
+            raise InputError(f"{type(self.processor).__name__} does not place pictures by placeholder tokens.")
+        # White space at the ends may join the text beside it in one token.
+        inside = [i for i, token in enumerate(ids) if token == self.placeholder or self.tokenizer.decode(token).strip()]
+        span = slice(inside[0], inside[-1] + 1)
+        return Expansion(text, ids[span], {key: processed[key][0, span] for key in processed.keys() & _TOKEN_TYPES})
 
-    def _process(self, picture: Picture) -> dict[str, Any]:
-        # Always pixels: given a string, the processor would open the file or fetch the URL.
-        image = picture.image(self.max_pixels)
-        options = {"add_special_tokens": False, "return_tensors": "pt", "input_data_format": "channels_last"}
-        try:
-            return dict(self.processor(text=[self.token], images=[[image]], **options | self.options))
-        except (ValueError, TypeError, ZeroDivisionError) as error:
-            raise InputError(f"the model's processor refuses {picture}: {error}") from error
+    def _processed(self, pictures: Sequence[Picture]) -> dict[str, Any]:
+        key = tuple(picture.digest for picture in pictures)
+        with self._lock:
+            if (found := self._tensors.get(key)) is None:
+                # Always pixels: given a string, the processor would open the file or fetch the URL.
+                given = {"text": [self.token * len(pictures)], "images": [list(map(self.image, pictures))]}
+                try:
+                    found = dict(self.processor(**given, add_special_tokens=False, return_tensors="pt", **self.options))
+                except (ValueError, TypeError, ZeroDivisionError) as error:
+                    raise InputError(f"the model's processor refuses {pictures[0]}: {error}") from error
+                found.pop("attention_mask", None)
+                if _bytes(found) <= self._tensors.maxsize:
+                    self._tensors[key] = found
+            return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Processor, (self.processor, self.max_pixels, self.options)
