@@ -47,11 +47,12 @@ class Policy(Pretrained):
 
     Args:
         model: The model, with or without a peft LoRA adapter.
-        tokenizer: Needed to collect and to export, not to score.
+        tokenizer: Needed to collect and to export, not to score text. For pictures, pass the processor in its place.
         dtype: The format of matrix products: ``"auto"``, ``"float32"`` or ``"bfloat16"``. By default, bfloat16
             if the model is stored in it, else float32.
 
     Attributes:
+        processor: Gives a picture its tokens and tensors; ``None`` if the model takes only text.
         version: Rises whenever a torch optimiser steps the weights, and on ``mark_updated``.
     """
 
@@ -64,10 +65,10 @@ class Policy(Pretrained):
             self.backbone = Backbone(self.causal_lm, self.weights, plain="it computes its logits in its own way")
         else:
             self.backbone = Backbone(self.causal_lm.base_model, self.weights)
-        if tokenizer is not None and (config := getattr(self.causal_lm, "generation_config", None)) is not None:
+        if self.tokenizer is not None and (config := getattr(self.causal_lm, "generation_config", None)) is not None:
             # A base model's config lacks the token with which its chat template ends a turn.
             own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
-            if missing := [token for token in end_tokens(tokenizer) if token not in own]:
+            if missing := [token for token in end_tokens(self.tokenizer) if token not in own]:
                 config.eos_token_id = [*own, *missing]
         self.version = 0
         self.register_load_state_dict_post_hook(_loaded)
