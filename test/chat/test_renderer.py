@@ -189,7 +189,7 @@ def test_content_in_parts_is_the_same_text(name):
     [{"content": [{"type": "image"}]}, {"content": [{"type": "image_url", "image_url": "a"}]}, {"images": ["a.png"]}],
 )
 def test_images_are_refused(fields):
-    with pytest.raises(InputError, match="has no picture|opens no file or URL"):
+    with pytest.raises(InputError, match=r"has no picture|opens no file or URL"):
         renderer_of("qwen3_vl").render([USER | fields])
 
 
