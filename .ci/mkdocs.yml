@@ -64,6 +64,7 @@ nav:
       - learner.md
   - Methods:
       - papers.md
+      - sampling.md
       - offline.md
   - Runs:
       - runs.md

@@ -1,6 +1,6 @@
 """Batch in, batch out."""
 
-from rlkit.transforms.advantage import GroupAdvantage, LeaveOneOutAdvantage
+from rlkit.transforms.advantage import GroupAdvantage, LeaveOneOutAdvantage, MaskZeroAdvantage, PerRewardAdvantage
 from rlkit.transforms.returns import GAE, BatchAdvantage
 from rlkit.transforms.scoring import CriticValue, OldLogProb, ReferenceLogProb
 from rlkit.transforms.selection import TopK
@@ -16,8 +16,10 @@ __all__ = [
     "KLPenalty",
     "LeaveOneOutAdvantage",
     "MaskTruncated",
+    "MaskZeroAdvantage",
     "OldLogProb",
     "OverlongPenalty",
+    "PerRewardAdvantage",
     "ReferenceLogProb",
     "TopK",
     "Transform",

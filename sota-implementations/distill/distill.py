@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import rlkit
 from rlkit.cli.config import PATH, OnlineConfig
@@ -18,13 +18,21 @@ if TYPE_CHECKING:
 class Config(OnlineConfig):
     teacher_model: str = field(default="HuggingFaceTB/SmolLM2-360M-Instruct", metadata=PATH)
     """A hub id or a folder. It must have the student's tokenizer."""
+    divergence: Literal["sampled", "reverse_kl", "forward_kl"] = "sampled"
+    """The reverse KL as estimated from each sampled token, or a KL between the whole next-token distributions."""
+    teacher_top_k: int = 0
+    """Compare only the teacher's likeliest tokens, with all the others as one; 0 is the whole vocabulary."""
 
     needs_reward = False
     usual_learning_rate = 5e-6
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.only_with(False, "a recipe that learns from rewards", "refills")
+        self.only_with(False, "a recipe that learns from rewards", "refills", "curriculum")
+        self.at_least(0, "teacher_top_k")
+        self.only_with(self.divergence != "sampled", "--divergence reverse_kl or forward_kl", "teacher_top_k")
+        corrections = ("engine_correction", "engine_correction_max", "engine_correction_min")
+        self.only_with(self.divergence == "sampled", "--divergence sampled", *corrections)
 
     def build_teacher(self, student: rlkit.Policy) -> rlkit.Policy:
         teacher = rlkit.models.load_frozen(
@@ -32,6 +40,16 @@ class Config(OnlineConfig):
         )
         self.same_tokens(student, teacher, "--teacher_model")
         return teacher
+
+    def build_loss(self, student: rlkit.Policy, teacher: rlkit.Policy) -> rlkit.objectives.Objective:
+        settings = self.loss_settings()
+        if self.divergence == "sampled":
+            return rlkit.DistillLoss(student, **settings)
+        del settings["correction"]
+        reverse = self.divergence == "reverse_kl"
+        return rlkit.objectives.LogitDistillLoss(
+            student, teacher, top_k=self.teacher_top_k, reverse=reverse, **settings
+        )
 
 
 def evaluate(
@@ -53,8 +71,8 @@ def main(config: Config) -> None:
         collector = config.build_collector(tasks, student)
         evaluator = config.build_evaluator(held_out, collector)
         evaluation = evaluator and functools.partial(evaluate, evaluator, student, teacher, config)
-        transforms = config.build_transforms(teacher)
-        learner = config.build_learner(rlkit.DistillLoss(student, **config.loss_settings()))
+        transforms = config.build_transforms(teacher if config.divergence == "sampled" else None)
+        learner = config.build_learner(config.build_loss(student, teacher))
 
         for batch in run.steps(student, collector, evaluation, learner=learner):
             for transform in transforms:

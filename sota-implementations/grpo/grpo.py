@@ -11,14 +11,32 @@ from rlkit.cli.config import PolicyGradientConfig
 
 @dataclass(kw_only=True)
 class Config(PolicyGradientConfig):
+    objective: Literal["grpo", "dppo_tv", "dppo_kl"] = "grpo"
+    """The loss: a trust region on the ratio, or DPPO's on a token's probability (total variation or KL)."""
+    dppo_threshold: float | None = None
+    """The divergence at which DPPO stops a token: 0.15 for dppo_tv and 0.05 for dppo_kl by default."""
     baseline: Literal["group", "leave_one_out", "batch"] = "group"
     """The mean reward of the group, of its other episodes (RLOO), or the batch's mean return (REINFORCE++)."""
-    scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the standard deviation of these rewards."""
+    scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
+    """Divide advantages by the standard deviation of the group's or the batch's rewards, or by the group's mean."""
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """With normalize_then_sum (GDPO), each reward is normalised in its group before they are added."""
+    mask_zero_advantage: bool = False
+    """Do not count groups of equal rewards in the loss's mean."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.at_least(1e-9, "dppo_threshold")
+        self.only_with(self.objective.startswith("dppo"), "--objective dppo_tv or dppo_kl", "dppo_threshold")
+        ratio = ("trust_region", "importance_sampling_level", "epsilon", "epsilon_high", "delta")
+        self.only_with(self.objective == "grpo", "--objective grpo", *ratio)
         self.only_with(self.baseline != "batch", "--baseline group or leave_one_out", "scale_rewards")
+        penalties = ("overlong_length", "truncation_penalty", "kl_in")
+        self.only_with(
+            self.scale_rewards != "mean", "rewards that may be negative: not --scale_rewards mean", *penalties
+        )
+        summed = self.multi_objective_aggregation == "sum_then_normalize"
+        self.only_with(summed, "sum_then_normalize", "baseline", "scale_rewards", *penalties)
         if self.num_generations < 2 and self.baseline != "batch":
             raise rlkit.InputError("--num_generations must be at least 2: GRPO compares the completions of a prompt.")
 
@@ -29,10 +47,11 @@ def main(config: Config) -> None:
     with rlkit.Run(config.output_dir, config.max_steps, **config.run_settings()) as run:
         policy = rlkit.Policy.from_pretrained(config.model, **config.model_settings())
         reference = rlkit.Reference(policy) if config.beta else None
-        collector = make_collector(config, tasks, policy)
+        collector = make_collector(config, config.with_curriculum(tasks), policy)
         evaluator = config.build_evaluator(held_out, collector)  # An rlkit.Evaluator on the collector's engine.
-        transforms = [*config.build_transforms(reference), make_advantage(config)]  # First, any penalties and the KL.
-        learner = rlkit.Learner(rlkit.GRPOLoss(policy, **config.loss_settings()), **config.learner_settings())
+        transforms = [*config.build_transforms(reference), make_advantage(config, tasks)]  # Penalties and the KL first.
+        transforms += [rlkit.transforms.MaskZeroAdvantage()] * config.mask_zero_advantage
+        learner = rlkit.Learner(make_loss(config, policy), **config.learner_settings())
 
         for batch in run.steps(policy, collector, evaluator, learner=learner, reference=reference):
             for transform in transforms:
@@ -40,7 +59,7 @@ def main(config: Config) -> None:
             run.log(learner.step(batch))
 
 
-def make_collector(config: Config, tasks: rlkit.Tasks, policy: rlkit.Policy) -> rlkit.Collector:
+def make_collector(config: Config, tasks: rlkit.tasks.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
     """An engine samples tokens. A collector plays episodes on it, scores them, and yields them as batches."""
     if config.ray_workers:  # Each worker makes an engine of its own.
         return rlkit.RayCollector(tasks, policy, **config.collector_settings())
@@ -51,7 +70,20 @@ def make_collector(config: Config, tasks: rlkit.Tasks, policy: rlkit.Policy) -> 
     return rlkit.Collector(tasks, engine, **config.collector_settings())
 
 
-def make_advantage(config: Config) -> rlkit.transforms.Transform:
+def make_loss(config: Config, policy: rlkit.Policy) -> rlkit.objectives.Objective:
+    settings = config.loss_settings()
+    if config.objective == "grpo":
+        return rlkit.GRPOLoss(policy, **settings)
+    del settings["ratio"], settings["trust_region"]
+    divergence = "tv" if config.objective == "dppo_tv" else "kl"
+    return rlkit.objectives.DPPOLoss(policy, divergence=divergence, threshold=config.dppo_threshold, **settings)
+
+
+def make_advantage(config: Config, tasks: rlkit.Tasks) -> rlkit.transforms.Transform:
+    if config.multi_objective_aggregation == "normalize_then_sum":
+        if not isinstance(tasks, rlkit.Tasks):
+            raise rlkit.InputError("normalize_then_sum needs one weight for each reward, so it takes no mixture.")
+        return rlkit.transforms.PerRewardAdvantage(tasks.rubric and tasks.rubric.weights)
     if config.baseline == "batch":
         return rlkit.transforms.BatchAdvantage()
     if config.baseline == "leave_one_out":

@@ -1,9 +1,10 @@
 import math
 
 import pytest
+import torch
 from tabular import Given, row, total
 
-from rlkit.data import from_rows, masked_rows
+from rlkit.data import from_rows
 from rlkit.objectives import DPPOLoss, GroupMean
 
 # The engine's probability, the policy's, and the advantage.
@@ -35,5 +36,6 @@ def test_dppo_stops_tokens_by_their_probability_under_the_engine_and_not_by_thei
 
 def test_a_group_mean_gives_each_prompt_the_same_weight():
     rows = [("-ss", 0, False), ("-ssss", 0, False), ("-s", 1, False), ("-sss", 1, True), ("-s", 2, True)]
-    batch = from_rows([row(mask, group=group, masked=masked) for mask, group, masked in rows])
-    assert GroupMean()(batch, ~masked_rows(batch)).tolist() == pytest.approx([1 / 12, 1 / 12, 1 / 2, 0, 0])
+    batch = from_rows([row(mask, group=group) for mask, group, _ in rows])
+    counted = torch.tensor([not masked for *_, masked in rows])
+    assert GroupMean()(batch, counted).tolist() == pytest.approx([1 / 12, 1 / 12, 1 / 2, 0, 0])

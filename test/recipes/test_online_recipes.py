@@ -68,7 +68,9 @@ def test_a_config_builds_the_preset_of_its_name(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp"])
+@pytest.mark.parametrize(
+    "config", ["dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp", "dppo", "maxrl", "gdpo", "scalerl"]
+)
 def test_each_paper_trains(train, config):
     for step in train("grpo", f"--config {config}"):
         assert step["grad_norm"] > 0
@@ -160,3 +162,10 @@ def test_a_teacher_with_another_tokenizer_is_refused(train, teacher, capsys):
 def test_a_flag_that_cannot_apply_is_an_error(words, message):
     with pytest.raises(rlkit.InputError, match=message):
         parse(*words.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--divergence reverse_kl", "--divergence forward_kl --teacher_top_k 8"])
+def test_distilling_the_whole_distribution_lowers_the_kl(train, teacher, flags):
+    steps = train("distill", f"--teacher_model {teacher} {flags}", reward=False, steps=8)
+    assert steps[-1]["kl"] < 0.7 * steps[0]["kl"]

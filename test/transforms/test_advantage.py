@@ -10,7 +10,7 @@ from tabular import rewarded, row
 
 from rlkit import GroupAdvantage, InputError
 from rlkit.data import from_rows
-from rlkit.transforms import BatchAdvantage, LeaveOneOutAdvantage
+from rlkit.transforms import BatchAdvantage, LeaveOneOutAdvantage, MaskZeroAdvantage, PerRewardAdvantage
 
 BASELINES = [
     GroupAdvantage(),
@@ -67,3 +67,23 @@ def test_neither_the_order_of_rows_nor_an_episode_in_two_rows_changes_anything(t
 def test_groups_of_one_are_refused():
     with pytest.raises(InputError, match="at least 2"):
         LeaveOneOutAdvantage()(rewarded([1, 0], [0, 1]))
+
+
+def test_maxrl_divides_by_the_share_that_was_right():
+    batch = rewarded([1, 0, 0, 0, math.nan, 1, 1, 0, 0], [0] * 5 + [1] * 2 + [2] * 2)
+    assert advantages(GroupAdvantage("mean"), batch) == approx([3, -1, -1, -1, 0, 0, 0, 0, 0], rel=1e-3)
+    assert MaskZeroAdvantage()(batch)["masked"].tolist() == [False] * 5 + [True] * 4
+    with pytest.raises(InputError, match="0 or more"):
+        GroupAdvantage("mean")(rewarded([1, -1]))
+
+
+def test_gdpo_normalises_each_reward_before_their_sum():
+    right, length = [1, 0, 0, 1, 1, 1], [100, 300, 200, 50, math.nan, 50]
+    batch = rewarded([0.0] * 6, [0, 0, 0, 1, 1, 1])
+    batch["rewards"] = {"right": torch.tensor(right).float(), "length": torch.tensor(length)}
+    sums = [2 * (x - 1 / 3) * 3**0.5 + (y - 200) / 100 for x, y in zip(right[:3], length, strict=False)] + [0] * 3
+    got = advantages(PerRewardAdvantage({"right": 2}), batch)
+    assert got == approx([x / statistics.stdev(sums) for x in sums], abs=1e-3)
+    assert got[3:] == [0, 0, 0]
+    batch["reward"][1] = math.nan
+    assert advantages(PerRewardAdvantage(), batch)[:3] == approx([0, 0, 0], abs=0.01)  # The two that are left cancel.

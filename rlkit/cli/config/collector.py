@@ -3,7 +3,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import rlkit
 from rlkit.cli.config.engine import EngineConfig
@@ -18,6 +18,10 @@ class CollectorConfig(RolloutConfig, EngineConfig):
     """Groups in each batch."""
     refills: int = 0
     """Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal."""
+    curriculum: Literal["none", "difficulty"] = "none"
+    """With difficulty, prompts that were solved or hopeless in earlier epochs are drawn less."""
+    curriculum_min_probability: float = 0.05
+    """The least chance that such a prompt is drawn in an epoch."""
     max_staleness: int = 0
     """Collect ahead of the learner, with weights up to this many steps old; 0 is in step."""
     ray_workers: int = 0
@@ -42,6 +46,8 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         self.at_least(1, "prompts_per_step", "eval_num_generations", "eval_max_completion_length")
         self.at_least(0, "refills", "eval_temperature", "max_staleness", "ray_workers", "ray_max_restarts")
         self.at_least(1e-3, "worker_timeout")
+        self.fractions("curriculum_min_probability")
+        self.only_with(self.curriculum != "none", "--curriculum difficulty", "curriculum_min_probability")
         self.only_with(self.ray_workers, "--ray_workers", "ray_address", "ray_resources", "ray_max_restarts")
         self.only_with(self.ray_workers or self.max_staleness, "--ray_workers or --max_staleness", "worker_timeout")
         if self.temperature == 0:
@@ -65,7 +71,13 @@ class CollectorConfig(RolloutConfig, EngineConfig):
             }
         return settings
 
-    def build_collector(self, tasks: rlkit.envs.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
+    def with_curriculum(self, tasks: rlkit.tasks.TaskSource) -> rlkit.tasks.TaskSource:
+        if self.curriculum == "none":
+            return tasks
+        return rlkit.tasks.DifficultyCurriculum(tasks, self.curriculum_min_probability, self.seed)
+
+    def build_collector(self, tasks: rlkit.tasks.TaskSource, policy: rlkit.Policy) -> rlkit.Collector:
+        tasks = self.with_curriculum(tasks)
         if self.ray_workers:
             return rlkit.RayCollector(tasks, policy, **self.collector_settings())
         kind = rlkit.AsyncCollector if self.max_staleness else rlkit.Collector

@@ -11,8 +11,8 @@ from rlkit.errors import InputError
 
 @dataclass(kw_only=True)
 class OnlineConfig(LearnerConfig, CollectorConfig):
-    aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
-    """What weighs the same: each token, each episode, or each token over max_completion_length."""
+    aggregation: Literal["token_mean", "sequence_mean", "group_mean", "constant"] = "token_mean"
+    """What weighs the same: each token, each episode, each prompt, or each token over max_completion_length."""
     engine_correction: Literal["truncate", "mask", "none"] = "truncate"
     """Tokens are weighted by learner / engine probability. Outside its bounds, a weight is truncated or set to 0."""
     engine_correction_max: float = 3.0
@@ -46,6 +46,7 @@ class OnlineConfig(LearnerConfig, CollectorConfig):
         aggregations = {
             "token_mean": objectives.TokenMean(),
             "sequence_mean": objectives.SequenceMean(),
+            "group_mean": objectives.GroupMean(),
             "constant": objectives.Constant(self.max_completion_length),
         }
         correction = {"truncate": objectives.Truncated, "mask": objectives.Masked}.get(self.engine_correction)
