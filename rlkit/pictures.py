@@ -22,6 +22,8 @@ MOST_PIXELS, MOST_BYTES = 80_000_000, 256 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows more, and for some of those it runs other programs."""
 PART_TYPES = ("image", "image_url", "input_image")
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "UklGR")
+"""Of PNG, JPEG and WebP."""
 
 _alive: weakref.WeakValueDictionary[bytes, Picture] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -99,6 +101,11 @@ class Picture:
             image = image.resize((width, height), Image.Resampling.BICUBIC)
         return image
 
+    def pil(self) -> Image.Image:
+        """As ``datasets`` would give it: upright, in the file's own mode, and decoded only when it is used."""
+        image = Image.open(io.BytesIO(self.data), formats=FORMATS)
+        return ImageOps.exif_transpose(image) if "exif" in image.info else image
+
     def part(self) -> dict[str, Any]:
         """As a part of a message's ``content``."""
         return {"type": "image", "image": self}
@@ -129,6 +136,15 @@ def is_placeholder(part: Any) -> bool:
     return is_picture_part(part) and _source(part) is None
 
 
+def is_picture_file(data: bytes) -> bool:
+    """By the header alone."""
+    try:
+        _check_size(Image.open(io.BytesIO(data), formats=FORMATS))
+    except Exception:
+        return False
+    return True
+
+
 def path_of(value: Any) -> str | None:
     """The path or URL by which a picture is given, if it is not given itself."""
     source = _source(value)
@@ -138,6 +154,8 @@ def path_of(value: Any) -> str | None:
 
 def _source(value: Any) -> Any:
     """What is inside a part of ``transformers``, OpenAI, Anthropic or MCP, or inside a cell of ``datasets``."""
+    if isinstance(value, str) and value.startswith(_BASE64_STARTS) and "." not in value:
+        return f"data:,{value}"
     if not isinstance(value, Mapping):
         return value
     for key in ("image", "image_url", "source", "bytes", "data", "base64", "url", "path"):
@@ -168,7 +186,8 @@ def _encoded(image: Image.Image | np.ndarray) -> tuple[bytes, tuple[int, int]]:
     try:
         image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
         _check_size(image)
-        image = _rgb(ImageOps.exif_transpose(image))
+        image = ImageOps.exif_transpose(image)
+        image = image if image.mode in ("1", "L", "LA", "P", "RGBA", "I;16") else _rgb(image)
         image.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
     except InputError:
         raise

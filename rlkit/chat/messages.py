@@ -84,6 +84,24 @@ def as_content(pieces: Sequence[str | Picture]) -> str | list[dict[str, Any]]:
     return parts if any(part["type"] == "image" for part in parts) else "".join(part["text"] for part in parts)
 
 
+def with_pictures(prompt: Any) -> Any:
+    """A prompt in which the messages that have pictures are in the standard form. The rest stays as it is."""
+    if isinstance(prompt, str) or not any(map(_has_picture, prompt)):
+        return prompt
+    return [standard(message) if _has_picture(message) else message for message in prompt]
+
+
+def _has_picture(message: Any) -> bool:
+    if not isinstance(message, dict):
+        return False
+    if message.get("image") is not None or message.get("images") is not None:
+        return True
+    content = message.get("content")
+    return not isinstance(content, str) and any(
+        map(is_picture_part, content if isinstance(content, list) else [content])
+    )
+
+
 def pictures_in(messages: str | Sequence[Message]) -> list[Picture]:
     """The pictures of messages in the standard form, in order."""
     contents = () if isinstance(messages, str) else (message.get("content") for message in messages)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
+from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor
 
@@ -20,6 +21,8 @@ from rlkit.pictures import Picture
 
 CACHE_BYTES = 1 << 30
 _EXPANSIONS = 1024
+_THINNEST = 200
+"""Qwen's processors refuse a longer ratio of sides, and a tool that crops may give one. It gets a margin."""
 _TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids"}
 
 
@@ -43,6 +46,7 @@ class Processor:
         options: What the processor is called with.
         token: What a chat template writes for a picture.
         placeholder: The id of the tokens that the picture's features replace.
+        reserved: The tokens that only a picture, or another medium, may bring into an input.
     """
 
     def __init__(
@@ -60,6 +64,12 @@ class Processor:
         self.token = str(processor.image_token)
         # Gemma 3's template writes the token that opens a picture, and only its tokenizer names the placeholder.
         self.placeholder = self.tokenizer.convert_tokens_to_ids(str(getattr(self.tokenizer, "image_token", self.token)))
+        others = (getattr(processor, f"{kind}_token", None) for kind in ("video", "audio"))
+        self.reserved = [
+            self.token,
+            self.tokenizer.convert_ids_to_tokens(self.placeholder),
+            *map(str, filter(None, others)),
+        ]
         settings = [images.to_dict(), self.options, max_pixels]
         self._settings = json.dumps(settings, sort_keys=True, default=str).encode()
         self._tensors: LRUCache[tuple[bytes, ...], dict[str, Any]] = LRUCache(CACHE_BYTES, _bytes)
@@ -94,7 +104,10 @@ class Processor:
 
     def image(self, picture: Picture) -> Image:
         """What the processor is given, with ``options``."""
-        return picture.image(self.max_pixels)
+        image = picture.image(self.max_pixels)
+        if (least := math.ceil(max(image.size) / _THINNEST)) > min(image.size):
+            return ImageOps.pad(image, (max(image.width, least), max(image.height, least)), color="white")
+        return image
 
     def expansion(self, picture: Picture) -> Expansion:
         with self._lock:

@@ -8,14 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlkit.chat import picture_marks
 from rlkit.chat.check import check_calls, check_replies, same_message
-from rlkit.chat.messages import CALL_SHAPE, Message, Tools, as_messages, standard
+from rlkit.chat.messages import CALL_SHAPE, Message, Tools, as_messages, standard, with_pictures
+from rlkit.chat.processor import Processor
 from rlkit.chat.reader import Reader
 from rlkit.chat.reasoning import CLOSE, OPEN, inline_reasoning, split_reasoning
 from rlkit.chat.template import HERMES, NAME, Template, assistant
 from rlkit.chat.turns import TurnFormat
 from rlkit.errors import InputError
-from rlkit.model_input import ModelInput
+from rlkit.model_input import Media, ModelInput
 
 _CONTEXT = 64
 """Characters that are enough to show how a text is tokenised after them."""
@@ -29,10 +31,11 @@ class Context:
         ids: What the model reads.
         messages: The conversation, in the standard form.
         tools: The schemas of its tools.
-        text: The template's text. After ``extend``, ``ids`` keep the spelling in which turns were sampled.
+        text: The template's text, with a mark for each picture. ``ids`` keep the spelling in which turns were sampled.
         opened: ``<think>``, if the model starts inside its reasoning.
         plain: Whether it is text with no template.
         extends: Whether ``ids`` start with those of the context before, and of the turn that was sampled in it.
+        media: Its pictures.
     """
 
     ids: list[int]
@@ -42,11 +45,12 @@ class Context:
     opened: str
     plain: bool
     extends: bool = False
+    media: tuple[Media, ...] = ()
 
     @property
     def input(self) -> ModelInput:
-        """``ids``, as the model's input."""
-        return ModelInput(self.ids)
+        """``ids`` and ``media``, as the model's input."""
+        return ModelInput(self.ids, self.media)
 
 
 class Renderer:
@@ -56,7 +60,7 @@ class Renderer:
     ``InputError`` if that is lost, and for any message that the template cannot show.
 
     Args:
-        tokenizer: Its own chat template is used.
+        tokenizer: Its own chat template is used. For pictures, pass the processor in its place.
         raw: Give the model a string prompt as it is, and not as a user message.
         template_kwargs: For the template, such as ``enable_thinking``.
     """
@@ -64,8 +68,9 @@ class Renderer:
     def __init__(self, tokenizer: Any, raw: bool = False, template_kwargs: Mapping[str, Any] | None = None) -> None:
         if tokenizer is None:
             raise InputError("Collecting needs a tokenizer. Pass one to Policy.")
-        self.tokenizer, self.raw = tokenizer, raw
-        self.template = Template(tokenizer, template_kwargs)
+        self.processor = processor = Processor.given_as(tokenizer)
+        self.tokenizer, self.raw = processor.tokenizer if processor else tokenizer, raw
+        self.template = Template(self.tokenizer, template_kwargs, processor.token if processor else "")
         self.turns = TurnFormat(self.template)
         self.reader = Reader(self.turns)
         self._checked: set[Any] = set()
@@ -79,6 +84,7 @@ class Renderer:
         self, prompt: str | Sequence[Message], tools: Tools | None = None, system_prompt: str | None = None
     ) -> Context:
         """The context in which the model answers ``prompt``, or goes on with it if it ends on the assistant's words."""
+        prompt = with_pictures(prompt)
         key, latest = repr((prompt, tools, system_prompt)), self._latest
         if latest is None or latest[0] != key:
             plain = isinstance(prompt, str) and (self.raw or not self.tokenizer.chat_template)
@@ -91,7 +97,7 @@ class Renderer:
             else:
                 self._check(check_replies, *[check_calls] * bool(tools))
                 text, opened = self._prompt(messages, tools)
-            latest = self._latest = key, Context(self.encode(text, plain), messages, tools or None, text, opened, plain)
+            latest = self._latest = key, self._context(text, messages, tools or None, opened, plain, plain)
         return latest[1]
 
     def parse(self, context: Context, ids: Sequence[int]) -> Message:
@@ -122,15 +128,16 @@ class Renderer:
         history = [*self._with_reply(context, reply), *new]
         before = context.text + self._decode(tuple(ids))
         if context.plain:
-            text = before + "".join(message["content"] for message in new)
+            text = before + "".join(message["content"] for message in self._marked(new))
             opened = self.turns.marks.opened_by(text)
         else:
             text, opened = self._prompt(history, context.tools)
         start = len(before) if text.startswith(before) else self._end_of_same_turn(context, ids, text)
         if start is None:
-            return Context(self.encode(text), history, context.tools, text, opened, context.plain)
-        ids = [*context.ids, *ids, *self.encode_after(before, text[start:])]
-        return Context(ids, history, context.tools, text, opened, context.plain, extends=True)
+            return self._context(text, history, context.tools, opened, context.plain)
+        kept, more = [*context.ids, *ids], self.encode_after(before, text[start:])
+        media = context.media + self._media(more, text[start:], len(kept))
+        return Context(kept + more, history, context.tools, text, opened, context.plain, True, media)
 
     def write(self, context: Context, reply: Message) -> list[int]:
         """The ids that the model would have to sample in ``context`` to give ``reply``, with the end token."""
@@ -154,6 +161,13 @@ class Renderer:
         """The template's text of a finished conversation, as a reward model reads it."""
         return self._text([standard(message) for message in messages], tools)
 
+    def input(self, text: str, add_special_tokens: bool = False) -> ModelInput:
+        """A whole text, such as ``text`` gives, as the model's input."""
+        # Unlike a tokenizer, a processor adds the BOS token that a template leaves out.
+        bos = self.processor and self.tokenizer.bos_token
+        ids = self.encode(text, add_special_tokens or bool(bos and not text.startswith(bos)))
+        return ModelInput(ids, self._media(ids, text))
+
     def closes_reasoning(self, context: Context) -> bool:
         """Whether the template starts the turn after an empty thought, as it does when thinking is switched off."""
         marks = self.turns.marks  # Where the answer has a header, so has every turn, and reasoning closes with it.
@@ -169,7 +183,30 @@ class Renderer:
         return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if processor := self.processor:
+            text = "".join(
+                _broken_up(piece, processor.reserved) if isinstance(piece, str) else processor.expansion(piece).text
+                for piece in picture_marks.pieces(text)
+            )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _context(
+        self, text: str, messages: list[Message], tools: Tools | None, opened: str, plain: bool, special: bool = False
+    ) -> Context:
+        read = self.input(text, special)
+        return Context(read.ids, messages, tools, text, opened, plain, media=read.media)  # type: ignore[arg-type]
+
+    def _media(self, ids: Sequence[int], text: str, offset: int = 0) -> tuple[Media, ...]:
+        return self.processor.media(ids, picture_marks.pictures(text), offset) if self.processor else ()
+
+    def _marked(self, messages: list[Message]) -> list[Message]:
+        if not self.processor and not all(isinstance(message["content"], str) for message in messages):
+            raise InputError(
+                "A message has a picture, but the model takes only text, or was given a tokenizer and not its "
+                "processor. Use a vision-language model, or leave the pictures out: a column named image or images "
+                "is shown to the model unless you rename it, as with --columns '{image: unused}'."
+            )
+        return list(map(picture_marks.marked, messages))
 
     def _check(self, *checks: Any) -> None:
         for check in checks:
@@ -184,6 +221,7 @@ class Renderer:
     def _text(self, messages: list[Message], tools: Tools | None, **options: Any) -> str:
         if not self.tokenizer.chat_template:
             raise InputError("The model has no chat template, so its prompts must be strings, not lists of messages.")
+        messages = self._marked(messages)
         if tools and not self.template.shows_tools:
             messages = self._described(messages, tools)
         return self.template.render(messages, tools, **options)
@@ -280,7 +318,18 @@ class Renderer:
         return [{"role": "system", "content": text}, *messages]
 
     def _defused(self, value: Any) -> Any:
-        for token in self._control if isinstance(value, str) else ():
-            if token in value:
-                value = value.replace(token, f"{token[:1]}\u200b{token[1:]}")
-        return value
+        if isinstance(value, list):
+            return [part | {"text": self._defused(part["text"])} if _is_text(part) else part for part in value]
+        return _broken_up(value, self._control) if isinstance(value, str) else value
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and "text" in part
+
+
+def _broken_up(text: str, tokens: Sequence[str]) -> str:
+    """With a zero-width space in each of ``tokens``, which are then read as text."""
+    for token in tokens:
+        if token in text:
+            text = text.replace(token, f"{token[:1]}\u200b{token[1:]}")
+    return text

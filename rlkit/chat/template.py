@@ -8,7 +8,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlkit.chat.messages import REASONING_KEYS, Message, Tools, pictures_in
+from rlkit.chat.messages import REASONING_KEYS, Message, Tools
+from rlkit.chat.picture_marks import has_marks, render_marked
 from rlkit.chat.reasoning import CLOSE, OPEN, split_reasoning
 from rlkit.errors import InputError
 
@@ -46,10 +47,11 @@ class Template:
     Args:
         tokenizer: Has the template.
         options: For the template, such as ``enable_thinking``.
+        image_token: What it writes for a picture. Messages and the text have marks for those.
     """
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer, self.options = tokenizer, dict(options or {})
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None, image_token: str = "") -> None:
+        self.tokenizer, self.options, self.image_token = tokenizer, dict(options or {}), image_token
         self._needs_parts = self._needs_json = False
         if not self._shows(QUESTION, [USER]):
             self._needs_parts = True
@@ -59,12 +61,13 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None, **options: Any) -> str:
         """The text of a conversation, in which every message shows. Raises ``InputError`` otherwise."""
-        if pictures_in(messages):
-            raise InputError("A message has a picture, and the model takes only text.")
         shown = self._with_roles([self._with_text(m) for m in self._with_calls(messages)])
         tools = tools if tools and self.shows_tools else None
         try:
-            text = self._apply(shown, tools, **options)
+            if self.image_token and any(map(has_marks, shown)):
+                text = render_marked(functools.partial(self._apply, **options), shown, tools, self.image_token)
+            else:
+                text = self._apply(shown, tools, **options)
         except Exception as error:  # A template raises whatever its expressions do.
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"The model's chat template refuses these messages ({roles}): {error}") from error
@@ -144,7 +147,7 @@ class Template:
     def _apply(self, messages: Sequence[Message], tools: Tools | None, **options: Any) -> str:
         shown = [dict(message) for message in messages]
         for message in shown:
-            if self._needs_parts:
+            if self._needs_parts and isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
             if self._needs_json and "tool_calls" in message:
                 message["tool_calls"] = [
