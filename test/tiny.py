@@ -45,11 +45,11 @@ FAST = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8},
     "cohere": {"logit_scale": 0.3},
     "phi": {},
+    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 PLAIN = {
     "mamba": {"state_size": 4, "initializer_range": 0.1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "bloom": {},
 }
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlkit.engines.local.sampler import draw
 from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
-from rlkit.models.forward.attention import Attention, Layer, merge
+from rlkit.models.forward.attention import Attention, Layer, add_sinks, merge
 
 
 class Inputs(NamedTuple):
@@ -82,7 +82,7 @@ def decode_step(
         other_lse = other_lse.reshape(-1, q.shape[2]).index_select(0, from_grid).view(lse.shape)
         merge(out, lse, other, other_lse.masked_fill_(no_prefix, -torch.inf))
         if layer.sinks is not None:
-            out *= torch.sigmoid(torch.logaddexp(lse, other_lse) - layer.sinks.view(heads, -1)).unsqueeze(-1)
+            add_sinks(out, torch.logaddexp(lse, other_lse), layer.sinks.view(heads, -1))
         return out.reshape(1, count, -1, out.shape[3])
 
     def run(token: Tensor, position: Tensor, attention: Attention) -> Tensor:

@@ -116,7 +116,7 @@ class SlotAttention:
         """``q`` is ``[slots, kv heads, rows per slot * queries per kv head, D]``. Returns it attended, and the LSE."""
         k, v = (self._used[name] for name in layer.names)
         fused = layer.softcap is None and k.shape == v.shape
-        if fused and not layer.is_local and kernels.flash_takes_used_keys(q.device, q.dtype, q.shape[3]):
+        if fused and not layer.is_local and kernels.has_nvidia_flash(q.device, q.dtype, q.shape[3]):
             return self._flash_cuda(q, layer)
         if (kind := (q.shape[2], layer.window, layer.chunk)) not in self._biases:
             self._biases[kind] = self._bias(q.shape[2], layer)

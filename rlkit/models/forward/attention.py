@@ -72,17 +72,19 @@ def _dispatch(
     rlkit_attention: Attention,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, value in others.items() if isinstance(value, Tensor) and value.is_floating_point()]
-    if unknown or mask is not None or k.shape != v.shape:
+    if unknown or mask is not None:
         raise NotImplementedError(f"its attention has {', '.join(unknown) or 'a form of its own'}")
     # Some models pass their window only through the mask, so it is read from the config.
     config: Any = module.config
     number: Any = module.layer_idx
-    kinds = getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None) if not kinds or kinds[number] == "sliding_attention" else None
-    layer = Layer(number, q.shape[-1] ** -0.5 if scaling is None else scaling, window or None, softcap)
+    kind = kinds[number] if (kinds := getattr(config, "layer_types", None)) else "sliding_attention"
+    window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+    chunk = config.attention_chunk_size if kind == "chunked_attention" else None
+    layer = Layer(number, q.shape[-1] ** -0.5 if scaling is None else scaling, window or None, softcap, chunk, s_aux)
     return rlkit_attention(q, k, v, layer), None
 
 
@@ -130,3 +132,14 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Tensor:
     """Turn ``out`` into the attention over its keys and those of ``other``, in place."""
     return out.lerp_(other, torch.sigmoid(other_lse - lse).unsqueeze(-1).to(out.dtype))
+
+
+def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Give the sinks their share of the attention, in place. Returns the log-sum-exp with them."""
+    out *= torch.sigmoid(lse - sinks).unsqueeze(-1)
+    return torch.logaddexp(lse, sinks)
+
+
+def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """``grad`` and ``out`` are ``[H, Q, D]``. ``out`` and ``lse`` are those after ``add_sinks``."""
+    return -((sinks[:, None] - lse).exp() * (grad.float() * out).sum(-1)).sum(1)

@@ -87,14 +87,22 @@ def flash_cpu(
 
 
 def flash_cpu_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    causal: bool,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of q, k and v, for B = 1. Given the ``out`` and ``lse`` over more keys, it gives these keys' share."""
     # The kernel gives each thread whole kv heads. With one for each query head, there are enough to go round.
     grad, q, out, lse = (x[0].unflatten(0, (k.shape[1], -1)) for x in (grad, q, out, lse))
     k, v = (x.transpose(0, 1).expand(-1, q.shape[1], -1, -1) for x in (k, v))
     dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-        grad, q, k, v, out, lse, 0.0, causal, scale=scale
+        grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
     )
     return dq.flatten(0, 1)[None], dk.sum(1)[None], dv.sum(1)[None]
 
@@ -112,8 +120,8 @@ def has_flash_cuda(device: torch.device, dtype: torch.dtype, head_size: int) -> 
     )
 
 
-def flash_takes_used_keys(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether ``flash_cuda`` can take such inputs with ``k_used``, which ROCm's kernel lacks."""
+def has_nvidia_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """``has_flash_cuda``, with ``k_used`` and a log-sum-exp that can be read: ROCm's kernel differs in both."""
     return torch.version.hip is None and has_flash_cuda(device, dtype, head_size)
 
 
@@ -130,7 +138,7 @@ def flash_cuda(
     window: int | None = None,
     k_used: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Variable-length attention ``[tokens, H, D]``, with autograd, and its log-sum-exp ``[H, tokens]``.
+    """Variable-length attention ``[tokens, H, D]`` and its log-sum-exp ``[H, tokens]``.
 
     With ``causal``, a sequence's queries are the last of its keys.
     """
@@ -142,6 +150,30 @@ def flash_cuda(
         window_size_right=right,
         seqused_k=k_used,
     )[:2]
+
+
+def flash_cuda_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    longest: tuple[int, int],
+    window: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of a causal ``flash_cuda``. Given the ``out`` and ``lse`` over more keys, these keys' share."""
+    left, right = (None, None) if window is None else (window - 1, 0)
+    no_dropout = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
+    return torch.ops.aten._flash_attention_backward(
+        *(grad, q, k, v, out, lse, q_starts, k_starts, *longest, 0.0, True, *no_dropout),
+        scale=scale,
+        window_size_left=left,
+        window_size_right=right,
+    )
 
 
 def fused_on_gpu(function: Function) -> Function:

@@ -5,6 +5,7 @@ All is tried in float32, whatever the model is stored in: bfloat16's rounding is
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from rlkit.models.forward.tree_attention import TreeAttention
 from rlkit.models.weights.view import Weights
 
 _ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
+_LIMIT = re.compile(r".*window(_size)?|attention_chunk_size|.*floor(_scale)?|index_topk|(indexer|token)_budget")
+"""Settings that make attention change from some length on."""
 
 
 @torch.no_grad()
@@ -28,13 +31,11 @@ def why_no_tree(body: Any, model: Any) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds or any(isinstance(module, nn.Conv1d) for module in body.modules()):
         return f"it has {', '.join(sorted(kinds)) or 'convolution'} layers"
-    # A window shorter than the rows shows whether it was read rightly.
-    settings = {"sliding_window": 3} if getattr(config, "sliding_window", None) else {}
     tree = PrefixTree(list(_ROWS))
     try:
-        fast = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION, **settings)
+        fast = _with_short_limits(_in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION))
         got = fast(**TreeAttention(tree, body.device, torch.float32).inputs(), use_cache=False).last_hidden_state
-        plain = _in_float32(model, body, _attn_implementation_internal="eager", **settings)
+        plain = _with_short_limits(_in_float32(model, body, _attn_implementation_internal="eager"))
         expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False).last_hidden_state
     except NotImplementedError as error:
         return str(error)
@@ -82,6 +83,15 @@ def find_head(model: Any) -> Head | None:
 
 def _in_float32(model: Any, part: Any, **settings: Any) -> Any:
     return Weights(model, torch.float32).view(part, **settings)
+
+
+def _with_short_limits(view: Any) -> Any:
+    """Windows, chunks and the like that end within the probe's rows, to show whether the fast path follows them."""
+    for module in view.modules():
+        for settings in (vars(module), vars(vars(module).get("config", module))):
+            limits = [name for name, value in settings.items() if type(value) is int and _LIMIT.fullmatch(name)]
+            settings.update({name: min(settings[name], 3) for name in limits})
+    return view
 
 
 def _close(got: Tensor, expected: Tensor) -> bool:

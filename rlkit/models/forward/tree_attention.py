@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlkit.models.forward import kernels
-from rlkit.models.forward.attention import MASKED, Layer, attend, attend_backward, merge
+from rlkit.models.forward.attention import MASKED, Layer, add_sinks, attend, attend_backward, merge, sinks_gradient
+from rlkit.models.forward.path_attention import ByPath, Call, plan_calls
 from rlkit.models.forward.tree import Block, PrefixTree
 
 _TILE = 1024
@@ -29,6 +29,8 @@ class TreeAttention:
         self.tree, self.device, self.dtype = tree, device, dtype
         self.key_positions = torch.from_numpy(tree.positions).to(device)
         self.positions = torch.from_numpy(tree.positions[tree.queries]).to(device)
+        self._calls: dict[tuple[int | None, ...], list[Call]] = {}
+        self._tiles: dict[tuple[int | None, ...], list[tuple[Block, bool]]] = {}
 
     def inputs(self) -> dict[str, Any]:
         """The arguments of the model's ``forward``."""
@@ -36,41 +38,41 @@ class TreeAttention:
         return {"input_ids": ids[None], "position_ids": self.positions[None], "rlkit_attention": self}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        if layer.window is not None and layer.window >= self.tree.index.shape[1]:
-            layer = layer._replace(window=None)
-        if layer.softcap is None and kernels.has_flash_cuda(self.device, self.dtype, q.shape[-1]):
-            return self._by_path(q, k, v, layer)
+        size = v.shape[3]
+        if size != q.shape[3]:  # The fused kernels want one size.
+            wide = max(size, q.shape[3])
+            q, k, v = (F.pad(x, (0, wide - x.shape[3])) if x.shape[3] < wide else x for x in (q, k, v))
+        sinks = None if layer.sinks is None else layer.sinks.float()
+        layer = layer.within(self.tree.index.shape[1])._replace(sinks=None)
+        has_flash = kernels.has_flash_cuda if sinks is None else kernels.has_nvidia_flash
         with torch.autocast(self.device.type, enabled=False):
-            return _ByBlock.apply(q, k, v, self, layer)
+            if layer.softcap is None and has_flash(self.device, self.dtype, q.shape[3]):
+                if (kind := (layer.window, layer.chunk)) not in self._calls:
+                    self._calls[kind] = plan_calls(self.tree, layer, self.device)
+                q, k, v = (x[0].transpose(0, 1).to(self.dtype) for x in (q, k, v))
+                out = ByPath.apply(q, k, v, sinks, self._calls[kind], layer)[None]
+            else:
+                out = _ByBlock.apply(q, k, v, sinks, self, layer)
+        return out if size == out.shape[3] else out[..., :size]
 
-    def _by_path(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        """One variable-length call, in which each sequence's new tokens see a copy of its whole path."""
-        paths, q_starts, k_starts, longest = self._paths
-        k, v = (_Gather.apply(x[0].transpose(0, 1).to(self.dtype), paths) for x in (k, v))
-        q = q[0].transpose(0, 1).to(self.dtype)
-        out, _ = kernels.flash_cuda(q, k, v, layer.scale, q_starts, k_starts, longest, causal=True, window=layer.window)
-        return out[None]
+    def tiles(self, layer: Layer) -> list[tuple[Block, bool]]:
+        """The blocks that ``layer`` sees, cut to size, and whether its window or chunk hides a part of each.
 
-    @functools.cached_property
-    def _paths(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:
-        runs = [run for run in self.tree.runs if run.length > run.known]
-        paths = np.concatenate([self.tree.index[run.row, : run.length] for run in runs])
-        sizes = np.array([(0, 0), *((run.length - run.known, run.length) for run in runs)])
-        starts = torch.tensor(sizes.cumsum(0).T.copy(), dtype=torch.int32, device=self.device)
-        longest = int(sizes[:, 0].max()), int(sizes[:, 1].max())
-        return torch.from_numpy(paths).to(self.device), starts[0], starts[1], longest
+        The causal ones come first.
+        """
+        if (kind := (layer.window, layer.chunk)) not in self._tiles:
+            tiles, first_seen = [], layer.first_seen(self.tree.positions[self.tree.queries])
+            for queries, keys, causal in (tile for block in self.tree.blocks for tile in _cut(block)):
+                hidden = first_seen[queries] - self.tree.positions[keys.start]
+                if (start := keys.start + max(int(hidden.min()), 0)) < keys.stop:
+                    tiles.append((Block(queries, slice(start, keys.stop), causal), keys.start + hidden.max() > start))
+            self._tiles[kind] = sorted(tiles, key=lambda pair: not pair[0].causal)
+        return self._tiles[kind]
 
-    @functools.cached_property
-    def tiles(self) -> list[Block]:
-        """The tree's blocks, cut to size. The causal ones come first."""
-        return sorted((tile for block in self.tree.blocks for tile in _cut(block)), key=lambda tile: not tile.causal)
-
-    def bias(self, tile: Block, layer: Layer) -> Tensor | None:
-        """``[Q, S]``, to be added to the scores; ``None`` where each query sees each key."""
-        if not tile.causal and layer.window is None:
-            return None
-        distance = self.positions[tile.queries, None] - self.key_positions[tile.keys]
-        return ((distance < 0) | (distance >= (layer.window or self.tree.index.shape[1]))) * MASKED
+    def bias(self, tile: Block, layer: Layer) -> Tensor:
+        """``[Q, S]``, to be added to the scores."""
+        queries, keys = self.positions[tile.queries, None], self.key_positions[tile.keys]
+        return ((keys > queries) | (keys < layer.first_seen(queries))) * MASKED
 
 
 def _cut(block: Block) -> Iterator[Block]:
@@ -87,19 +89,6 @@ def _cut(block: Block) -> Iterator[Block]:
     yield from _cut(Block(late, keys, False))
 
 
-class _Gather(torch.autograd.Function):
-    """``index_select`` in which a shared key's many gradients add up in fp32."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, x.shape
-        return x.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float()), None
-
-
 class _ByBlock(torch.autograd.Function):
     """Attends block by block and merges by log-sum-exp.
 
@@ -108,18 +97,21 @@ class _ByBlock(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: TreeAttention, layer: Layer) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: TreeAttention, layer: Layer
+    ) -> Tensor:
         given = q, k, v
         q, k, v = (x.float() for x in given)
         result = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
         out, lse = result.transpose(1, 2), q.new_empty(result.shape[:3]).transpose(1, 2)
-        for tile in plan.tiles:
+        for tile, limited in plan.tiles(layer):
             rows, keys, causal = tile
-            parts = q[:, :, rows], k[:, :, keys], v[:, :, keys]
-            if _takes_fused_kernel(tile, layer, q):
-                part, part_lse = kernels.flash_cpu(*parts, layer.scale, causal)
+            parts, fused = (q[:, :, rows], k[:, :, keys], v[:, :, keys]), _takes_fused_kernel(tile, layer, q)
+            bias = plan.bias(tile, layer) if limited or (causal and not fused) else None
+            if fused:
+                part, part_lse = kernels.flash_cpu(*parts, layer.scale, causal and bias is None, bias)
             else:
-                part, part_lse = _by_kv_head(attend, parts, layer, plan.bias(tile, layer))
+                part, part_lse = _by_kv_head(attend, parts, layer, bias)
                 part, part_lse = part.view(parts[0].shape), part_lse.view(parts[0].shape[:3])
             if causal:
                 out[:, :, rows], lse[:, :, rows] = part, part_lse
@@ -127,31 +119,37 @@ class _ByBlock(torch.autograd.Function):
                 so_far = lse[:, :, rows]
                 merge(out[:, :, rows], so_far, part, part_lse)
                 torch.logaddexp(so_far, part_lse, out=so_far)
+        if sinks is not None:
+            lse = add_sinks(out, lse, sinks[:, None])
         result = result.to(given[2].dtype)
-        ctx.save_for_backward(*given, result, lse)
+        ctx.save_for_backward(*given, result, lse, sinks)
         ctx.plan, ctx.layer = plan, layer
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = (x.float() for x in ctx.saved_tensors)
+        *saved, sinks = ctx.saved_tensors
+        q, k, v, out, lse = (x.float() for x in saved)
         grad, out, layer = grad.float().transpose(1, 2), out.transpose(1, 2), ctx.layer
         dq, dk, dv = map(torch.zeros_like, (q, k, v))
-        for tile in ctx.plan.tiles:
+        for tile, limited in ctx.plan.tiles(layer):
             rows, keys, causal = tile
             parts = grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], lse[:, :, rows]
-            if _takes_fused_kernel(tile, layer, q):
-                shares: Any = kernels.flash_cpu_backward(*parts, layer.scale, causal)
+            fused = _takes_fused_kernel(tile, layer, q)
+            bias = ctx.plan.bias(tile, layer) if limited or (causal and not fused) else None
+            if fused:
+                shares: Any = kernels.flash_cpu_backward(*parts, layer.scale, causal and bias is None, bias)
             else:
-                shares = _by_kv_head(attend_backward, parts, layer, ctx.plan.bias(tile, layer))
+                shares = _by_kv_head(attend_backward, parts, layer, bias)
             for total, share in zip((dq[:, :, rows], dk[:, :, keys], dv[:, :, keys]), shares, strict=True):
                 total += share.view(total.shape)
-        return dq, dk, dv, None, None
+        d_sinks = sinks_gradient(grad[0], out[0], lse[0], sinks) if ctx.needs_input_grad[3] else None
+        return dq, dk, dv, d_sinks, None, None
 
 
 def _takes_fused_kernel(tile: Block, layer: Layer, q: Tensor) -> bool:
     pairs = (tile.queries.stop - tile.queries.start) * (tile.keys.stop - tile.keys.start)
-    plain = q.is_cpu and layer.window is None and layer.softcap is None
+    plain = q.is_cpu and layer.softcap is None
     return plain and (tile.causal or pairs < _WORTH_PRODUCTS or not kernels.prefers_onednn(q))
 
 

@@ -56,9 +56,21 @@ def test_cuda_attention_equals_the_public_one(window):
     torch.manual_seed(0)
     q, k, v = (torch.randn(n, heads, 16, device="cuda").bfloat16() for n, heads in ((8, 4), (20, 2), (20, 2)))
     starts = torch.tensor([[0, 3, 8], [0, 9, 20]], dtype=torch.int32, device="cuda")
-    out, _ = kernels.flash_cuda(q, k, v, 0.3, *starts, (5, 11), causal=True, window=window)
+    out, lse = kernels.flash_cuda(q, k, v, 0.3, *starts, (5, 11), causal=True, window=window)
+    grad = torch.randn_like(out)
+    grads = kernels.flash_cuda_backward(grad, q, k, v, out, lse, 0.3, *starts, (5, 11), window)
     distance = (torch.arange(6, 11)[:, None] - torch.arange(11)).cuda()
-    second = (x.float().transpose(0, 1) for x in (q[3:], k[9:], v[9:]))
+    second = [x.float().transpose(0, 1).requires_grad_() for x in (q[3:], k[9:], v[9:])]
     visible = (distance >= 0) & (distance < (window or 99))
     expected = F.scaled_dot_product_attention(*second, attn_mask=visible, scale=0.3, enable_gqa=True)
     torch.testing.assert_close(out[3:].float(), expected.transpose(0, 1), atol=0.02, rtol=0.02)
+    for got, wanted in zip(grads, torch.autograd.grad(expected, second, grad[3:].transpose(0, 1).float()), strict=True):
+        torch.testing.assert_close(got[-wanted.shape[1] :].float(), wanted.transpose(0, 1), atol=0.05, rtol=0.05)
+
+
+def test_cuda_attention_is_called_as_the_operators_are_declared():
+    q, k = torch.empty(8, 4, 16, device="meta").bfloat16(), torch.empty(20, 2, 16, device="meta").bfloat16()
+    spans = *torch.empty(2, 3, dtype=torch.int32, device="meta"), (5, 11)
+    out, lse = kernels.flash_cuda(q, k, k, 0.3, *spans, causal=True, window=4)
+    grads = kernels.flash_cuda_backward(out, q, k, k, out, lse, 0.3, *spans, 4)
+    assert [x.numel() for x in (out, *grads)] == [x.numel() for x in (q, q, k, k)]

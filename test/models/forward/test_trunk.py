@@ -2,17 +2,17 @@
 
 import contextlib
 import gc
-import itertools
 import random
 import weakref
 from collections import Counter
 
 import pytest
 import torch
+from flash import use_stand_ins
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import FAST, gradient, plain_scores, relative_error, tiny_model, tiny_policy
-from torch.nn.functional import logsigmoid, scaled_dot_product_attention
+from torch.nn.functional import logsigmoid
 from transformers import AutoModelForSequenceClassification
 
 from rlkit import (
@@ -29,7 +29,6 @@ from rlkit import (
     ValueHead,
 )
 from rlkit.data import from_rows
-from rlkit.models.forward import kernels
 from rlkit.models.forward.micro_batches import plan_trunks
 
 SYSTEM = list(range(200, 224))
@@ -127,25 +126,12 @@ def test_a_trunk_with_recomputed_frozen_or_rounded_weights(traits, device):
     assert_once_and_exact(GRPOLoss(Policy(model, dtype=dtype)), batch, policy_loss(model, batch), tolerance)
 
 
-def variable_length_attention(q, k, v, scale, q_starts, k_starts, longest, *, causal, window):
-    """``kernels.flash_cuda`` by the public operation."""
-    assert causal
-    assert longest == (q_starts.diff().max(), k_starts.diff().max())
-    outputs = []
-    for (a, c), (b, d) in itertools.pairwise(zip(q_starts.tolist(), k_starts.tolist(), strict=True)):
-        distance = torch.arange(d - (b - a), d)[:, None] - torch.arange(c, d)
-        visible = (distance >= 0) & (distance < (window or d))
-        parts = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
-        outputs.append(scaled_dot_product_attention(*parts, visible, scale=scale, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs), None
-
-
 def test_a_trunk_in_the_layout_of_the_gpus_kernel(monkeypatch):
     model, batch = tiny_model("gemma3_text"), prompted_batch()
     objective = GRPOLoss(Policy(model))
-    monkeypatch.setattr(kernels, "has_flash_cuda", lambda *_: True)
-    monkeypatch.setattr(kernels, "flash_cuda", variable_length_attention)
+    calls = use_stand_ins(monkeypatch)
     assert_once_and_exact(objective, batch, policy_loss(model, batch))
+    assert calls
 
 
 def test_tokens_of_the_trunk_are_trained_on(device):
