@@ -10,6 +10,7 @@ from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.tree_decoder import TreeDecoder
 from rlkit.errors import InputError
 from rlkit.models import Policy
+from rlkit.models.forward.experts import never_waits
 from rlkit.models.machine import total_memory
 
 
@@ -37,8 +38,8 @@ class LocalEngine(Engine):
         if shape is None:
             self.decoder = PlainDecoder(self.snapshot, max_rows, self.stop_reason)
         else:
-            # Experts and length-dependent RoPE branch on the device's values, which a graph cannot record.
-            branches = policy.backbone.rope_limit or any("expert" in name for name, _ in policy.named_parameters())
+            # Length-dependent RoPE and some experts branch on the device's values, which a graph cannot record.
+            branches = policy.backbone.rope_limit or not never_waits(policy.causal_lm, policy.device, policy.dtype)
             budget = total_memory(policy.device) // 4 if memory_budget is None else memory_budget
             self.decoder = TreeDecoder(self.snapshot, shape, budget, max_rows, graphs=on_gpu and not branches)
         self._waiting: dict[Request, None] = {}

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from rlkit.engines.local.joined import Joined
 from rlkit.models import Policy
-from rlkit.models.forward import kernels
+from rlkit.models.forward import experts, kernels
 from rlkit.models.forward.attention import IMPLEMENTATION
 from rlkit.models.forward.fused import fuse
 from rlkit.models.forward.stock import is_like
@@ -59,6 +59,7 @@ class Snapshot:
             fuse(module, self.dtype, decoding=True)
         for joined in self._joined:
             joined.install()
+        self._packed_experts = {module for module in modules if packs and experts.is_grouped(module)}
 
     @torch.no_grad()
     def load(self) -> None:
@@ -73,6 +74,8 @@ class Snapshot:
                 store = module._parameters
                 if key == "weight" and module in self._packed:
                     store[key] = kernels.pack(value, self.dtype)
+                elif key in experts.MATRICES and module in self._packed_experts:
+                    store[key] = experts.pack(module, value)
                 elif is_own and not own.requires_grad:
                     store[key] = value
                 elif name in self._copied and store[key] is not None:

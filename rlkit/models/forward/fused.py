@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlkit.models.forward import kernels, operations
+from rlkit.models.forward import experts, kernels, operations
 from rlkit.models.forward.stock import is_like, is_rms_norm, is_swiglu, with_fast_rotary
 
 
@@ -39,6 +40,10 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
             vars(child)["_feeds_a_block"] = True
     elif is_swiglu(module):
         module.forward = _swiglu(children["gate_proj"], children["up_proj"], children["down_proj"], decoding)
+    elif experts.is_experts(module):
+        module.forward = functools.partial(experts.forward, module, dtype, accumulating)
+    elif experts.is_llama4_block(module):
+        module.forward = experts.llama4_forward(module)
     elif forward := with_fast_rotary(module):
         module.forward = forward
     elif accumulating and _is_plain_table(module) and operations.can_add_in_place(weights.get("weight")):
