@@ -46,6 +46,31 @@ def tool_turns(expression, result):
     ]
 
 
+def agent_episode(step, group, won, first=False, **fields):
+    """A solver that branches and starts a new context, and a judge with a call that is not trained."""
+    prompt = f"<|im_start|>system\nUse tools.<|im_end|>\n<|im_start|>user\nQuestion {group}<|im_end|>\n"
+    tool = ["<tool", "_call>", '{"name": "look"}', "</tool_call>", "<|im_end|>"]
+    said = [tool, ["Left", " it", " is"], ["Right", " ", "", "😀"], ["Summed", " up"]]
+    calls = [
+        {"input": prompt} if first else {"base": 0, "shared": len(prompt), "input": ""},
+        {"parent": 1, "input": "<tool_response>a door</tool_response>"},
+        {"parent": 1, "input": "<tool_response>a wall</tool_response>"},
+        {"base": 1, "shared": prompt.index("<|im_start|>user"), "input": "Sum up.", "role": "judge"},
+        {"input": "Rate it.", "role": "judge", "trained": False, "output": "Fine."},
+    ]
+    for turn, (call, tokens) in enumerate(zip(calls, [*said, []], strict=True), 1):
+        call |= {"turn": turn, "listed": len(tokens), "input_length": 10 * turn, "output_length": len(tokens) or 2}
+        call.setdefault("role", "solver")
+    group_of = {"group_size": 16, "group_mean": 0.25, "group_min": 0, "group_max": 1}
+    roles = {
+        role: {"reward": x, "training": {"reward": x, "advantage": x - 0.25} | group_of}
+        for role, x in (("solver", won), ("judge", 1 - won))
+    }
+    tokens = [token for some in said for token in some]
+    tree = {"calls": calls, "num_calls": 5, "tokens": tokens, "log_probs": [-(i % 5) for i in range(len(tokens))]}
+    return episode(step, group, won, "Summed up", roles=roles, step_episodes=64, **tree) | fields
+
+
 def write_long_run(folder, steps=10_000, episodes=4, words=50):
     """``grad_norm`` has one spike, of 99."""
     draw = random.Random(0).random

@@ -13,6 +13,7 @@ from rlkit.redaction import secret_remover, without_secrets
 from rlkit.report import curves
 from rlkit.report.logs import Log, Record, as_text, is_number, number_or_none
 from rlkit.report.rollouts import index_evaluations, index_training, read_groups
+from rlkit.report.thumbnails import read_thumbnails
 from rlkit.run_folder import RunFolder
 
 _RECENT_STEPS, _OFTEN = 10, 0.1
@@ -35,10 +36,13 @@ def read_run(folder: Path, budget: int) -> Record:
         if (match := re.fullmatch(r"step-(\d+)\.jsonl", path.name))
     }
     metrics, evaluations = (curves.with_zero_shares(log.steps()) for log in (metrics_log, eval_log))
-    training, training_kept = read_groups(index_training(rollouts_log), budget * 3 // 4)
-    held_out, held_out_kept = read_groups(index_evaluations(held_out_logs), budget // 4)
+    hide = secret_remover(config)
+    training, training_kept = read_groups(index_training(rollouts_log), budget * 3 // 4, hide)
+    held_out, held_out_kept = read_groups(index_evaluations(held_out_logs), budget // 4, hide)
 
-    thinned = []
+    thumbnails, lacking = read_thumbnails(folder, [*reversed(training), *reversed(held_out)], budget // 2)
+
+    thinned = [f"{lacking:,} of {lacking + len(thumbnails):,} thumbnails are left out."] if lacking else []
     if (size := curves.steps_per_point(metrics)) > 1:
         thinned.append(f"A point of a training curve is the mean of up to {size} steps, and its band is their range.")
     if len(evaluations) > curves.MOST_POINTS:
@@ -56,7 +60,8 @@ def read_run(folder: Path, budget: int) -> Record:
         "curves": curves.training_curves(metrics),
         "evaluation": curves.evaluation_curves(evaluations),
         "time": curves.time_parts(metrics),
-        "groups": secret_remover(config)({"training": training, "held out": held_out}),
+        "groups": {"training": training, "held out": held_out},
+        "thumbnails": thumbnails,
         "last": {"curves": curves.last_values(metrics), "evaluation": curves.last_values(evaluations)},
         "unscored": _unscored(metrics, evaluations),
         "thinned": thinned,

@@ -20,7 +20,7 @@ from rlkit.report.logs import Record
 logger = logging.getLogger(__name__)
 
 _EPISODE_BYTES = 8_000_000
-_SCRIPTS = ("elements.js", "charts.js", "rollouts.js", "page.js")
+_SCRIPTS = ("elements.js", "view.js", "plots.js", "charts.js", "episodes.js", "rollouts.js", "page.js")
 
 Folder = str | os.PathLike[str]
 

@@ -14,6 +14,7 @@ from tensordict import TensorDict
 
 from rlkit.distributed import ranks
 from rlkit.errors import InputError
+from rlkit.pictures import Picture
 from rlkit.process import tune_process
 from rlkit.random_state import get_random_state, set_random_state
 from rlkit.run_folder import RunFolder, json_lines
@@ -24,9 +25,10 @@ from rlkit.training.exports import best_so_far, export, held_out_score
 from rlkit.training.health import Health
 from rlkit.training.loggers import Loggers, check_loggers
 from rlkit.training.metrics import batch_metrics
-from rlkit.training.records import episode_records, rows_to_show
+from rlkit.training.records import EPISODES_WITH_CALLS, add_outcomes, episode_records, step_records
 from rlkit.training.saver import Saver
 from rlkit.training.signals import StopSignal
+from rlkit.training.thumbnails import with_file_names, write_thumbnails
 
 
 class Run:
@@ -140,13 +142,14 @@ class Run:
                         # Before the loop's body, which may reshape the rewards in place.
                         self._logged = batch_metrics(batch) | getattr(collector, "metrics", {})
                         scored = "reward" in self._logged
-                        episodes = episode_records(rows_to_show(batch), model.tokenizer) if scored else []
+                        episodes = step_records(batch, model.tokenizer) if scored else []
                     grouped = len(batch["group"].unique()) < len(batch["episode"].unique())
                     sampled = int(batch["tokens", "sampled"].sum())
                     self.num_tokens += int(batch["length"].sum())
                     yield batch
                     ended = time.perf_counter()
                     self.step, self._step_time = self.step + 1, ended - started
+                    add_outcomes(episodes, batch)
                     metrics = self._logged | {
                         "step": self.step,
                         "num_tokens": self.num_tokens,
@@ -162,27 +165,38 @@ class Run:
                 export(model, self.folder, "final", self.merge_lora, self.step)
             console.say(f"The model is in {self.folder.path / 'final'}")
 
-    def evaluate(self, evaluate: Evaluate) -> dict[str, float]:
-        """Add a line to ``eval.jsonl``, and keep the completions under ``eval/``."""
+    def evaluate(self, evaluate: Evaluate, tokenizer: Any = None) -> dict[str, float]:
+        """Add a line to ``eval.jsonl``, and keep the completions under ``eval/``.
+
+        With a ``tokenizer``, by default that of the model in training, the first episodes are also kept as tokens.
+        """
         metrics, batch = evaluate()
-        logs = {} if batch is None else {f"eval/step-{self.step}.jsonl": json_lines(episode_records(batch))}
-        self._append(logs | {"eval.jsonl": json_lines([{"step": self.step} | metrics])})
+        logs: dict[str, str] = {}
+        pictures: dict[str, Picture] = {}
+        if batch is not None:
+            records = episode_records(batch, tokenizer or getattr(self._model, "tokenizer", None))
+            named = (with_file_names(x, pictures if i < EPISODES_WITH_CALLS else {}) for i, x in enumerate(records))
+            logs[f"eval/step-{self.step}.jsonl"] = json_lines(named)
+        self._append(logs | {"eval.jsonl": json_lines([{"step": self.step} | metrics])}, pictures)
         self._loggers.log(self.step, {f"eval/{name}": value for name, value in metrics.items()})
         console.show_evaluation(None if self._model is None else self.step, metrics)
         return metrics
 
     def _write_step(self, metrics: dict[str, float], episodes: list[dict[str, Any]]) -> None:
         """If this fails, the checkpoint holds the step's lines, and resuming writes them."""
+        pictures: dict[str, Picture] = {}
+        episodes = with_file_names(episodes, pictures)
         logs = {"rollouts.jsonl": episodes, "metrics.jsonl": [metrics]}
         self._unwritten = {name: json_lines({"step": self.step} | x for x in lines) for name, lines in logs.items()}
-        self._append(self._unwritten)
+        self._append(self._unwritten, pictures)
         self._unwritten = {}
         self._loggers.log(self.step, metrics, episodes)
 
-    def _append(self, logs: Mapping[str, str]) -> None:
+    def _append(self, logs: Mapping[str, str], pictures: Mapping[str, Picture] | None = None) -> None:
         def write() -> None:
             for name, text in logs.items():
                 self.folder.append(name, text)
+            write_thumbnails(self.folder, pictures or {})
 
         ranks.on_first(write)
 

@@ -47,6 +47,6 @@ def main(config: Config) -> None:
     ):
         evaluator = config.evaluator_for(chosen, lambda one: rlkit.Evaluator(one, engine, **config.rollout_settings()))
         assert evaluator is not None
-        metrics = run.evaluate(evaluator)
+        metrics = run.evaluate(evaluator, engine.policy.tokenizer)
         print(*(f"{name}: {value:.4g}" for name, value in metrics.items()), sep="\n")
         print(f"The completions are in {run.folder.path / 'eval'}")

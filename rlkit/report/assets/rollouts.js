@@ -1,15 +1,19 @@
+// Which groups are listed.
+
 const GROUPS_A_PAGE = 5;
-const DARKEST_LOG_PROB = -5;
 
 const callsTools = (episode) => episode.turns.some((turn) => turn.extras.some(([label]) => label.endsWith("call")));
+const differ = (group) => [...group.baselines.values()].some(({ least, most }) => most > least);
+const stands = (side) => (episode, group) => episode.scores.some((score) => standing(score, group) === side);
 const SHOW = {
   "All episodes": () => true,
-  "Rewards differ in the group": (episode, group) => group.best > group.worst,
-  "Rewards are all the same": (episode, group) => group.best === group.worst,
-  "Above the group's mean": (episode, group) => standing(episode, group) === "above",
-  "Below the group's mean": (episode, group) => standing(episode, group) === "below",
+  "Rewards differ in the group": (episode, group) => differ(group),
+  "Rewards are all the same": (episode, group) => group.best >= group.worst && !differ(group),
+  "Above the baseline": stands("above"),
+  "Below the baseline": stands("below"),
   "Not scored": (episode) => episode.reward == null,
   "With tool calls": callsTools,
+  "With branches or new contexts": ({ calls }) => calls.some((call, i) => i > 0 && call.parent !== calls[i - 1].turn),
 };
 const ORDER = {
   "Latest first": (a, b) => b.step - a.step,
@@ -19,121 +23,115 @@ const ORDER = {
   "Longest": (a, b) => b.longest - a.longest,
 };
 
-function standing({ reward }, { best, worst, mean }) {
-  if (reward == null || best === worst || reward === mean) return "";
-  return reward > mean ? "above" : "below";
+// By the advantage that training gave it or else, as when it is held out, by the mean of its group.
+function standing({ role, reward, training }, group) {
+  const { mean: baseline, least, most } = group.baselines.get(role);
+  const lead = training?.advantage ?? (reward == null || least === most ? 0 : (training?.reward ?? reward) - baseline);
+  return lead > 0 ? "above" : lead < 0 ? "below" : "";
 }
 
-const textOf = (messages) => messages.flatMap((x) => [x.text, ...x.extras.map(([, text]) => text)]).join("\n");
+// Of the whole group, if the log has that.
+function baseline(scores) {
+  const logged = scores.find((score) => score.training)?.training;
+  if (logged) return { mean: logged.group_mean, least: logged.group_min, most: logged.group_max, size: logged.group_size, whole: true };
+  const rewards = scores.map((score) => score.reward).filter((reward) => reward != null);
+  return { mean: mean(rewards), least: Math.min(...rewards), most: Math.max(...rewards) };
+}
 
 function prepared(group, run, split) {
-  const rewards = group.episodes.map((episode) => episode.reward).filter((reward) => reward != null);
-  for (const episode of group.episodes) {
-    const columns = episode.columns.map(([, text]) => text);
-    episode.searched = [group.task, textOf([...group.prompt, ...episode.prompt, ...episode.turns]), ...columns].join("\n");
-  }
+  const scores = group.episodes.flatMap((episode) => episode.scores);
+  const rewards = scores.map((score) => score.reward).filter((reward) => reward != null);
+  const roles = unique(scores.map((score) => score.role));
+  const baselines = new Map(roles.map((role) => [role, baseline(scores.filter((score) => score.role === role))]));
+  const setting = (name) => (split === "training" && Number(run.config.get(name))) || 0;
   return {
-    ...group, run, split,
-    mean: rewards.length ? rewards.reduce((a, b) => a + b) / rewards.length : null,
+    ...group, run, split, baselines,
+    size: Math.max(...[...baselines.values()].map(({ size }) => size ?? setting("num_generations"))),
+    inStep: group.step_episodes ?? setting("num_generations") * setting("prompts_per_step"),
+    renderedLength: [...group.rendered].length,
     best: Math.max(-Number.MAX_VALUE, ...rewards),
     worst: Math.min(Number.MAX_VALUE, ...rewards),
-    longest: Math.max(...group.episodes.map((episode) => textOf(episode.turns).length)),
+    longest: Math.max(...group.episodes.map((episode) => messageTexts(episode.turns).join("").length)),
   };
 }
 
-// `search` has one capture group, so the odd pieces are its matches.
-function marked(text, search) {
-  return element("div", "text", search ? text.split(search).map((x, i) => (i % 2 ? element("mark", "", x) : x)) : text);
-}
-
-function shaded({ tokens, log_probs: logProbs }) {
-  return element("div", "text", tokens.map((token, i) => {
-    const span = element("span", "token", token.replaceAll("\n", "↵\n"));
-    const logProb = logProbs[i];
-    if (logProb == null) return span;
-    span.style.background = `rgb(var(--shade) / ${0.75 * Math.min(1, logProb / DARKEST_LOG_PROB)})`;
-    span.title = `log-prob ${logProb}, probability ${figure(Math.exp(logProb))}`;
-    return span;
-  }));
-}
-
-function showMessages(messages, search) {
-  return messages.map(({ role, text, extras }) => {
-    const extra = ([label, body]) => element("div", "extra", element("div", "role", label), marked(body, search));
-    return element("div", role === "assistant" ? "" : "other",
-      messages.length > 1 && element("div", "role", role),
-      extras.filter(([label]) => label === "reasoning").map(extra),
-      text && marked(text, search),
-      extras.filter(([label]) => label !== "reasoning").map(extra));
-  });
-}
-
-const pairs = (items, show = String) => items.map(([name, value]) => `${name}: ${show(value)}`);
-const clipped = (text) => (text.length > 300 ? `${text.slice(0, 300)}…` : text);
-
-function showEpisode(episode, group, search, matches, shared) {
-  const { turns, tokens, reward } = episode;
-  const shade = byId("shade").checked && tokens.length > 0;
-  // The tokens replace the text only if they spell it: the log keeps the first 1,024, and a character can span two.
-  const inPlace = shade && !search && turns.length === 1 && !turns[0].extras.length && tokens.join("").startsWith(turns[0].text);
-  const body = inPlace ? [shaded(episode)] : showMessages(turns, search);
-  if (shade && !inPlace) {
-    body.push(element("details", "", element("summary", "quiet", `${tokens.length} sampled tokens`), shaded(episode)));
+// The list is a sample, so what it lacks may still have happened. The metrics count every episode.
+function sampleNotes(runs, groups) {
+  const notes = new Map();
+  for (const run of runs) {
+    const own = groups.filter((group) => group.run === run);
+    const last = own.filter((group) => group.step === own.at(-1).step);
+    const held = sum(last.map((group) => group.episodes.length));
+    const { step = [], value } = run.curves.get(`stop_reason/${view.stop}`) ?? {};
+    const steps = view.split === "training" ? step.filter((_, i) => value[i] > 0) : [];
+    const note = [
+      last[0]?.inStep > held && `This page holds ${held} of a step's ${last[0].inStep} episodes, and the filters see only those.`,
+      steps.length > 0 && `Among all episodes, "${view.stop}" first occurs at step ${steps[0]} and last at step ${steps.at(-1)}.`,
+    ].filter(Boolean).join(" ");
+    if (note) notes.set(note, [...(notes.get(note) ?? []), run.name]);
   }
-  const own = pairs(episode.columns, clipped).filter((text) => !shared.includes(text));
-  return element("article", `episode ${standing(episode, group)} ${matches(episode, group) ? "" : "unmatched"}`,
-    element("header", "",
-      element("b", "reward", reward == null ? "not scored" : `reward ${figure(reward)}`),
-      [...pairs(episode.rewards, figure), ...own, episode.stop_reason && `ended: ${episode.stop_reason}`].map(quiet)),
-    episode.prompt.length > 0 && element("div", "prompt", quiet("Its own prompt"), showMessages(episode.prompt, search)),
-    element("div", "turns", body));
+  return [...notes].map(([note, names]) => element("p", "note sample", names.length < runs.length && `${names.join(", ")}: `, note));
 }
 
-function showGroup(group, search, matches) {
-  const columns = group.episodes.map((episode) => pairs(episode.columns, clipped));
-  const shared = columns[0].filter((text) => columns.every((own) => own.includes(text)));
-  const facts = [`step ${group.step}`, group.task, `mean reward ${figure(group.mean)}`, ...shared];
-  return element("div", "group",
-    element("div", "legend", swatch(group.run.color, group.run.name), facts.map(quiet)),
-    element("div", "prompt", showMessages(group.prompt, search)),
-    element("div", "episodes", group.episodes.map((episode) => showEpisode(episode, group, search, matches, shared))));
-}
-
-function showRollouts(runs) {
+function offerRollouts(runs) {
   const groups = runs.flatMap((run) =>
     Object.entries(run.groups).flatMap(([split, some]) => some.map((group) => prepared(group, run, split))));
   const offer = (id, names) => byId(id).append(...names.map((name) => new Option(name, name)));
   offer("run", runs.map((run) => run.name));
   offer("split", ["training", "held out"].filter((split) => groups.some((group) => group.split === split)));
-  offer("stop", unique(groups.flatMap((group) => group.episodes.map((episode) => episode.stop_reason))).filter(Boolean));
+  const counts = runs.flatMap((run) => [...run.curves].filter(([, { value }]) => value.some(Boolean)).map(([name]) => name));
+  const reasons = [...groups.flatMap((group) => group.episodes.map((episode) => episode.stop_reason)),
+    ...counts.map((name) => name.match(/^stop_reason\/(.+)/)?.[1])];
+  offer("stop", unique(reasons).filter(Boolean));
   offer("show", Object.keys(SHOW));
   offer("order", Object.keys(ORDER));
   byId("run").hidden = runs.length === 1;
   byId("filters").hidden = groups.length === 0;
-
-  let first = 0;
-  function draw(start) {
-    first = start;
-    const [text, run, split, show, stop, from, to, order] =
-      ["search", "run", "split", "show", "stop", "from", "to", "order"].map((id) => byId(id).value);
-    const search = text && new RegExp(`(${text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
-    const matches = (episode, group) =>
-      SHOW[show](episode, group) && (!stop || episode.stop_reason === stop) && (!search || search.test(episode.searched));
-    const found = groups
-      .filter((group) => group.split === split && (!run || group.run.name === run))
-      .filter((group) => (!from || group.step >= Number(from)) && (!to || group.step <= Number(to)))
-      .filter((group) => group.episodes.some((episode) => matches(episode, group)))
-      .sort(ORDER[order]);
-    const page = found.slice(first, first + GROUPS_A_PAGE).map((group) => showGroup(group, search, matches));
-    const nothing = groups.length ? "No rollout matches." : "No rollout has been logged.";
-    byId("groups").replaceChildren(...(page.length ? page : [quiet(nothing)]));
-    byId("count").textContent = page.length ? `Prompts ${first + 1}–${first + page.length} of ${found.length}` : "";
-    byId("previous").disabled = first === 0;
-    byId("next").disabled = first + GROUPS_A_PAGE >= found.length;
+  for (const button of document.querySelectorAll(".pager button")) {
+    button.addEventListener("click", () => {
+      choose({ page: button.value > 1 ? button.value : "" });
+      if (button.closest("footer")) byId("rollouts").scrollIntoView();
+    });
   }
-  byId("filters").addEventListener("input", () => draw(0));
-  byId("shade").addEventListener("input", () => draw(first));
-  byId("previous").addEventListener("click", () => draw(first - GROUPS_A_PAGE));
-  byId("next").addEventListener("click", () => draw(first + GROUPS_A_PAGE));
-  draw(0);
+  return groups;
+}
+
+function showRollouts(shownRuns, all) {
+  const runs = shownRuns.filter((run) => !view.run || run.name === view.run);
+  const groups = all.filter((group) => group.split === view.split && runs.includes(group.run));
+  const search = view.search && new RegExp(`(${view.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
+  const matches = (episode, group) => SHOW[view.show](episode, group) && (!view.stop || episode.stop_reason === view.stop)
+    && (!search || textsOf(episode, group).some((text) => search.test(text)));
+  const found = groups.filter((group) => inRange(group.step) && group.episodes.some((episode) => matches(episode, group)))
+    .sort(ORDER[view.order]);
+  const pages = Math.ceil(found.length / GROUPS_A_PAGE);
+  const number = Math.max(1, Math.min(view.page, pages));
+  const first = (number - 1) * GROUPS_A_PAGE;
+  const page = found.slice(first, first + GROUPS_A_PAGE).map((group) => showGroup(group, search, matches));
+  byId("sample").replaceChildren(...sampleNotes(runs, groups));
+  byId("groups").replaceChildren(...(page.length ? page : [quiet(all.length ? "No rollout matches." : "No rollout has been logged.")]));
+  for (const pager of document.querySelectorAll(".pager")) {
+    const [count, previous, next] = pager.children;
+    pager.hidden = !page.length;
+    count.textContent = `Prompts ${first + 1}–${first + page.length} of ${found.length}`;
+    Object.assign(previous, { value: number - 1, disabled: number <= 1 });
+    Object.assign(next, { value: number + 1, disabled: number >= pages });
+  }
+  reveal(byId("groups"));
+}
+
+// Enter in the search box goes from match to match, and on to the next page.
+function nextMatch(event) {
+  if (event.key !== "Enter") return;
+  const current = byId("groups").querySelector("mark.current");
+  const blocks = unique([...byId("groups").querySelectorAll("mark")].map((mark) => mark.closest(".text, .column")));
+  let block = blocks[blocks.indexOf(current?.closest(".text, .column")) + 1];
+  current?.classList.remove("current");
+  if (!block) {
+    const next = document.querySelector(".pager").lastElementChild;
+    choose({ page: next.disabled ? "" : next.value });
+    block = byId("groups");
+  }
+  block.querySelector("mark")?.classList.add("current");
+  block.querySelector("mark")?.scrollIntoView({ block: "center" });
 }
