@@ -29,6 +29,16 @@ def tune_process() -> None:
             logger.debug("Skipped %s.", tune.__name__, exc_info=True)
 
 
+def allow_open_files() -> None:
+    """Raise the limit on open files, often 1,024, as far as the system lets: an agent's connection takes two."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 @contextlib.contextmanager
 def keeping_start_method() -> Iterator[None]:
     """For importing torchrl, which sets multiprocessing's start method to ``spawn``, or warns that it cannot."""

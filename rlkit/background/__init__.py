@@ -9,12 +9,14 @@ from rlkit.background.call import Call, Overdue, gather, off_the_clock
 from rlkit.background.event_loop import run_async
 from rlkit.background.main_thread import leave_calls_to_main, run_queued, wait
 from rlkit.background.placement import Worker, call_reward, call_tool, threadsafe
+from rlkit.background.supervised import Supervised
 from rlkit.background.threads import submit
 from rlkit.background.traits import layers
 
 __all__ = [
     "Call",
     "Overdue",
+    "Supervised",
     "Worker",
     "call_reward",
     "call_tool",

@@ -108,7 +108,7 @@ class AsyncCollector(Collector):
         try:
             self._thread.join(min(self._lock.timeout, 30))
             if not self._thread.is_alive():
-                self.runner.cancel()
+                self.runner.close()
                 background.wait([], 0)  # The envs that the thread asked to have closed.
         finally:
             self._engine.close()

@@ -106,7 +106,7 @@ class Collector:
 
     def close(self) -> None:
         """Drop the open episodes, and close the engine."""
-        self.runner.cancel()
+        self.runner.close()
         self.engine.close()
 
     def __enter__(self) -> Self:

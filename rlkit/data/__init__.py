@@ -1,11 +1,12 @@
 """The batch, and the ways to keep one."""
 
 from rlkit.data.batch import as_column, cat, column, from_rows, require, trim, validate
-from rlkit.data.episodes import episode_tokens, first_rows, group_rewards, masked_rows, sum_by
+from rlkit.data.episodes import ROLE_STRIDE, episode_tokens, first_rows, group_rewards, masked_rows, sum_by
 from rlkit.data.media import row_inputs, row_media
 from rlkit.data.storage import load_batch, save_batch
 
 __all__ = [
+    "ROLE_STRIDE",
     "as_column",
     "cat",
     "column",

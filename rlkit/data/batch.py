@@ -28,7 +28,7 @@ _FLOAT_KEYS = ("temperature", "reward")
 _FLOAT_GROUPS = ("rewards", "metrics", "sampling")
 RESERVED = frozenset(
     {"tokens", "length", "stop_reason", "completion", "prompt", "turns", "task", "masked", "loss_weight", "priority"}
-    | {MEDIA, *_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
+    | {MEDIA, "role", "untrained", *_ID_KEYS, *_FLOAT_KEYS, *_FLOAT_GROUPS}
 )
 """Keys that rlkit writes. A task's column of such a name is kept as ``task_<name>``."""
 

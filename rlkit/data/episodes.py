@@ -6,6 +6,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+ROLE_STRIDE = 2**40
+"""Each role is a group and an episode of its own. The k-th of a task adds k times this to both ids."""
+
 
 def sum_by(values: Tensor, ids: Tensor) -> Tensor:
     """For each row, the sum of ``values`` over all the rows with its id. ``[N] -> [N]``, differentiable."""

@@ -1,14 +1,18 @@
 """One episode as calls to the policy, and many episodes at once."""
 
+from rlkit.episodes.agents import Command, Endpoint
 from rlkit.episodes.group import Group
 from rlkit.episodes.runner import EpisodeRunner
-from rlkit.episodes.session import LimitReached, Session
+from rlkit.episodes.session import ContextFull, LimitReached, Session
 from rlkit.episodes.settings import RolloutSettings
 from rlkit.episodes.trace import Call, Trace, to_rows
 from rlkit.model_input import Media, ModelInput
 
 __all__ = [
     "Call",
+    "Command",
+    "ContextFull",
+    "Endpoint",
     "EpisodeRunner",
     "Group",
     "LimitReached",

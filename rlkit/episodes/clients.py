@@ -1,4 +1,4 @@
-"""What talks to a session: a task's single turn, or its env."""
+"""What talks to a session: a task's single turn, its env, or its agent."""
 
 from __future__ import annotations
 
@@ -12,15 +12,19 @@ from typing import Any, SupportsFloat
 from rlkit import background
 from rlkit.chat import Tools, as_messages
 from rlkit.envs import Env, Step
+from rlkit.episodes.agents.episode import AgentEpisode, Runner
+from rlkit.episodes.agents.host import AgentHost
 from rlkit.episodes.awaitables import result_of
 from rlkit.episodes.session import LimitReached, Session
 from rlkit.errors import InputError, missing_await
 
 
-async def run_episode(session: Session) -> None:
+async def run_episode(session: Session, host: AgentHost, runner: Runner) -> None:
     """Run the task of the session's trace to its end. An env's own rewards add up under the name ``env``."""
     trace = session.trace
-    if trace.task.env is None:
+    if trace.task.agent is not None:
+        await AgentEpisode(session, host, runner).run()
+    elif trace.task.env is None:
         with contextlib.suppress(LimitReached):
             await session.chat(trace.task.prompt, trace.task.tools)  # type: ignore[arg-type]
     else:
@@ -57,11 +61,11 @@ class _EnvClient:
                 reward = await self._call(env.on_episode_end, trace.stop_reason, patience=0.005)
                 self._add_reward(reward, f"{type(env).__name__}.on_episode_end")
         except background.Overdue:
-            self._fail("timeout", "The env did not answer in time. See --env_timeout and --episode_timeout.")
+            trace.fail("timeout", "The env did not answer in time. See --env_timeout and --episode_timeout.")
         except InputError:
             raise
         except Exception as error:
-            self._fail("error", traceback.format_exc() + missing_await(error))
+            trace.fail("error", traceback.format_exc() + missing_await(error))
         finally:
             if close := getattr(env, "close", None):
                 self._worker.submit(close, timeout=self.settings.env_timeout)
@@ -99,10 +103,6 @@ class _EnvClient:
         if reward is not None and not math.isnan(reward):
             self.trace.rewards["env"] = self.trace.rewards.get("env", 0.0) + float(reward)
             self.trace.calls[-1].reward += float(reward)
-
-    def _fail(self, stop_reason: str, failure: str) -> None:
-        self.trace.stop_reason, self.trace.failure = stop_reason, failure
-        self.trace.rewards.clear()
 
     def _call(self, function: Callable[..., Any], *args: Any, patience: float) -> Awaitable[Any]:
         if (left := self._deadline - time.monotonic()) <= 0:

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlkit.data import ROLE_STRIDE
 from rlkit.data.batch import RESERVED
 from rlkit.engines import Sampling
+from rlkit.episodes.agents.roles import by_role
 from rlkit.episodes.awaitables import result_of
-from rlkit.episodes.trace import Trace, to_rows
+from rlkit.episodes.trace import Call, Trace, to_rows
+from rlkit.errors import InputError
 from rlkit.rewards.rubric import Scores, add_up
 
 
@@ -22,10 +25,10 @@ class Group:
 
     Attributes:
         id: The task's id.
-        rewards: That of each episode; NaN where it was not scored.
+        rewards: That of each episode, or the mean over its roles; NaN where it was not scored.
         rows: For ``from_rows``. Empty if the prompt was too long, or no env started.
-        failures: For the env (``"env"``) and each reward (``"rewards/<name>"``), the traceback of each call; empty
-            for a call that worked.
+        failures: For ``"env"``, ``"agent"`` and each ``"rewards/<name>"``, the traceback of each call; empty for a
+            call that worked.
         missing: For each reward, whether it gave no score, for each completion that it got.
         too_long: Says which prompt was skipped, if it was.
     """
@@ -39,8 +42,9 @@ class Group:
 
     @property
     def has_spread(self) -> bool:
-        """Whether two of its episodes have different rewards."""
-        return len({reward for reward in self.rewards if not math.isnan(reward)}) > 1
+        """Whether two of its episodes have different rewards, in the same role."""
+        scored = {(row["group"], row["reward"]) for row in self.rows if not math.isnan(row["reward"])}
+        return len(scored) > len({group for group, _ in scored})
 
 
 async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any) -> Group:
@@ -48,18 +52,41 @@ async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any)
     task = traces[0].task
     if too_long := next((trace.too_long for trace in traces if trace.too_long), ""):
         return Group(task.id, [math.nan] * len(traces), too_long=too_long)
-    group, scores = Group(task.id), Scores()
-    if task.env is not None:
-        group.failures["env"] = [trace.failure for trace in traces]
+    group = Group(task.id)
+    if task.agent is None:
+        if task.env is not None:
+            group.failures["env"] = [trace.failure for trace in traces]
+        await _add(group, traces, sampling, trainer_state)
+        group.rewards = [trace.reward for trace in traces]
+        return group
+    group.failures["agent"] = [trace.failure for trace in traces]
+    roles = by_role(traces)
+    for shares in roles:
+        await _add(group, shares, sampling, trainer_state)
+    for i, trace in enumerate(traces):
+        known = [shares[i].reward for shares in roles if not math.isnan(shares[i].reward)]
+        group.rewards.append(sum(known) / len(known) if known else math.nan)
+        row = next((row for row in group.rows if row["episode"] % ROLE_STRIDE == trace.episode), None)
+        if row and (untrained := [_record(call) for call in trace.calls if not call.trained]):
+            row["untrained"] = untrained
+    if task.rubric is None:
+        group.missing["rewards/agent"] = [math.isnan(reward) for reward in group.rewards]
+    return group
+
+
+async def _add(group: Group, traces: Sequence[Trace], sampling: Sampling, trainer_state: Any) -> None:
+    """Score episodes that share a baseline, and give the group their rows."""
+    task, scores = traces[0].task, Scores()
     whole = [trace for trace in traces if trace.calls and not trace.failure]
     if task.rubric is not None and whole:
         scores = await result_of(task.rubric.submit(task.row, trainer_state=trainer_state, **_arguments(whole)))
         for name, values in scores.parts.items():
-            group.missing[f"rewards/{name}"] = list(map(math.isnan, values))
-            error = scores.errors.get(name)
-            group.failures[f"rewards/{name}"] = ["".join(traceback.format_exception(error)) if error else ""]
+            if any(name in trace.rewards for trace in whole):
+                raise InputError(f'An agent or env and a reward function both give a reward "{name}". Rename one.')
+            group.missing.setdefault(f"rewards/{name}", []).extend(map(math.isnan, values))
+            failure = "".join(traceback.format_exception(error)) if (error := scores.errors.get(name)) else ""
+            group.failures.setdefault(f"rewards/{name}", []).append(failure)
     _assign(whole, scores)
-    group.rewards = [trace.reward for trace in traces]
     extra = {trace.episode: {name: values[i] for name, values in scores.extra.items()} for i, trace in enumerate(whole)}
     logged = {name: sum(values) / len(values) for name, values in scores.metrics.items()}
     shared = {"temperature": sampling.temperature, "sampling": sampling.cuts}
@@ -67,7 +94,12 @@ async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any)
         if trace.calls:
             columns = _columns(trace, extra.get(trace.episode, {})) | shared | {"metrics": logged | trace.metrics}
             group.rows += [columns | row for row in to_rows(trace)]
-    return group
+
+
+def _record(call: Call) -> dict[str, Any]:
+    """A call that is in no row, for the run's report."""
+    ids = {"input": list(call.input.ids), "output": call.generation.ids}
+    return {"turn": call.turn, "role": call.role, **ids} | ({"lost": True} if call.lost else {})
 
 
 def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
@@ -83,14 +115,15 @@ def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
 
 
 def _assign(traces: Sequence[Trace], scores: Scores) -> None:
-    """Add the rubric's scores to the envs' rewards. What is not for a token of its own goes on the last."""
-    own = [trace.rewards.get("env", math.nan) for trace in traces]
+    """Add the rubric's scores to the envs' or agents' own. What is not for a token of its own goes on the last."""
+    own = [sum(trace.rewards.values()) if trace.rewards else math.nan for trace in traces]
     parts = [own]
     if scores.total:
         # Beside a reward function's verdict, an env that paid nothing has paid 0.
         own = [0.0 if math.isnan(x) and not math.isnan(y) else x for x, y in zip(own, scores.total, strict=True)]
         parts = [own, scores.total]
     for i, (trace, total) in enumerate(zip(traces, add_up(parts), strict=True)):
+        paid = sum(trace.rewards.values())
         trace.rewards |= {name: values[i] for name, values in scores.parts.items()}
         if scores.errors or math.isnan(total):
             continue
@@ -99,7 +132,7 @@ def _assign(traces: Sequence[Trace], scores: Scores) -> None:
             remaining = iter(per_token)
             for call in trace.calls:
                 call.token_rewards = list(itertools.islice(remaining, len(call.generation.ids)))
-        trace.calls[-1].reward += total - trace.rewards.get("env", 0.0) - sum(per_token)
+        trace.calls[-1].reward += total - paid - sum(per_token)
 
 
 def _columns(trace: Trace, extra: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +140,7 @@ def _columns(trace: Trace, extra: dict[str, Any]) -> dict[str, Any]:
     columns = {f"task_{name}" if name in RESERVED else name: value for name, value in {**task.row, **extra}.items()}
     columns |= {"rewards": trace.rewards, "stop_reason": trace.stop_reason}
     columns |= {"prompt": trace.prompt, "completion": trace.calls[-1].text}
-    if task.env is not None:
+    if task.env is not None or task.agent is not None:
         columns["turns"] = trace.turns
     if task.name is not None:
         columns["task"] = task.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
@@ -13,6 +14,7 @@ from rlkit import background
 from rlkit.chat import Renderer
 from rlkit.distributed import ranks
 from rlkit.engines import Engine, Request
+from rlkit.episodes.agents.host import AgentHost
 from rlkit.episodes.awaitables import Pending
 from rlkit.episodes.clients import run_episode
 from rlkit.episodes.group import Group, score
@@ -46,6 +48,7 @@ class EpisodeRunner:
         self.renderer = Renderer(engine.policy.tokenizer, settings.raw_prompts, settings.chat_template_kwargs)
         self.trainer_state = TrainerState()
         self.open = 0
+        self._host = AgentHost()
         self._sampling: dict[Request, _Running] = {}
         self._calling: dict[Pending, tuple[_Running, float]] = {}
         self._finished: list[Group] = []
@@ -81,21 +84,36 @@ class EpisodeRunner:
                 self._resume((scoring, lambda group: self._finished.append(group)))
 
         self.open += 1
+        continues = task.env is not None or task.agent is not None
         for trace in traces:
-            session = Session(trace, self.renderer, self.settings, self.engine.context_length, task.env is not None)
-            self._resume((run_episode(session), ended))
+            session = Session(trace, self.renderer, self.settings, self.engine.context_length, continues)
+            self._resume((run_episode(session, self._host, self), ended))
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Drive one more coroutine of an episode. It may await only the engine."""
+        self._resume((coroutine, lambda _: None))
+
+    def drop(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """End a spawned coroutine that is waiting for the engine."""
+        if inspect.getcoroutinestate(coroutine) == inspect.CORO_SUSPENDED:
+            request = next(request for request, running in self._sampling.items() if running[0] is coroutine)
+            del self._sampling[request]
+            self.engine.abort(request)
+            coroutine.close()
 
     def poll(self) -> list[Group]:
         """Work for a short while, and return the groups that are finished."""
+        self._host.serve()
         while self._collect_calls():
             pass
         if self._sampling:
             answers = deque(self.engine.step())
             while answers:  # Each is let go at once, or the garbage collector would pass over all their tokens.
                 request, generation = answers.popleft()
-                self._resume(self._sampling.pop(request), generation)
+                if running := self._sampling.pop(request, None):  # An earlier answer may have had it dropped.
+                    self._resume(running, generation)
         elif self._calling and not self._finished:
-            background.wait([call.future for call in self._calling], 0.05)
+            background.wait([self._host.bell, *(call.future for call in self._calling)], 0.05)
         finished, self._finished = self._finished, []
         self.open -= len(finished)
         return finished
@@ -109,6 +127,11 @@ class EpisodeRunner:
             call.future.cancel()
             coroutine.close()
         self._sampling, self._calling, self._finished, self.open = {}, {}, [], 0
+
+    def close(self) -> None:
+        """``cancel``, and stop the agents' server. It starts again when an agent needs it."""
+        self.cancel()
+        self._host.close()
 
     def _collect_calls(self) -> bool:
         """Resume the coroutines whose calls have ended, in the order of the calls. Returns whether there were any."""

@@ -30,6 +30,10 @@ class Call:
         trained: Whether its tokens carry loss.
         reward: Goes on its last token.
         token_rewards: Empty, or one more reward for each of its tokens.
+        turn: Its number in the episode, from 1. By default, its place in the trace.
+        opening: The end of ``input`` that begins the reply, where a tool call is forced.
+        stop: The caller's stop string that ended it. ``reply`` and ``text`` end before that.
+        lost: Whether the reply never reached the caller. It is then not trained.
     """
 
     input: ModelInput
@@ -41,6 +45,10 @@ class Call:
     trained: bool = True
     reward: float = 0.0
     token_rewards: Sequence[float] = ()
+    turn: int = 0
+    opening: Sequence[int] = ()
+    stop: str | None = None
+    lost: bool = False
 
     @property
     def history(self) -> list[Message]:
@@ -62,8 +70,9 @@ class Trace:
         prompt: That of the first call, as it was given.
         turns: The messages after the prompt.
         metrics: What its env logged.
-        failure: The traceback, if its env failed.
+        failure: The traceback, if its env or agent failed.
         too_long: Says how long the prompt is, if that kept it from starting.
+        role_rewards: What an agent gave each role, by name.
     """
 
     task: Task
@@ -77,6 +86,12 @@ class Trace:
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str = ""
     too_long: str = ""
+    role_rewards: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def fail(self, stop_reason: str, failure: str) -> None:
+        """End it unscored."""
+        self.stop_reason, self.failure = stop_reason, failure
+        self.rewards.clear()
 
     def sampled_ids(self) -> list[int]:
         """The tokens of all its calls, in order."""
@@ -93,9 +108,10 @@ def to_rows(trace: Trace) -> list[dict[str, Any]]:
     the same one, the second starts a row that has the shared part as context.
     """
     chains: list[list[tuple[int, Call]]] = []
-    for turn, call in enumerate(trace.calls, 1):
+    for place, call in enumerate(trace.calls, 1):
         if not call.trained:
             continue
+        turn = call.turn or place
         call.input.require_text()
         for chain in reversed(chains):
             last = chain[-1][1]

@@ -29,6 +29,7 @@ class Task:
         key: Names the row in its source: the same in every epoch and after resuming. ``None`` if the source has none.
         tools: JSON schemas that the prompt shows, unless the env has tools of its own.
         drawn_from: Set by a ``Mixture``: the name of the source, and the task as that source gave it.
+        agent: Plays each episode in the place of an env, as ``agent(task, endpoint)``.
     """
 
     id: int
@@ -43,6 +44,7 @@ class Task:
     key: str | None = None
     tools: list[dict[str, Any]] | None = None
     drawn_from: tuple[str, Task] | None = field(default=None, repr=False, compare=False)
+    agent: Callable[..., Any] | None = None
 
     def copy(self) -> Task:
         """For one episode: its siblings play the same task, and an env may edit the prompt or the row."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,10 +26,11 @@ class Tasks:
         source: Whatever ``read_rows`` reads.
         rewards: Reward functions, or a ``Rubric`` with their weights. None is called here.
         env: Makes the ``Env`` of each episode.
+        agent: In the place of an env: ``solve(task, endpoint)``, plain or async, which returns its reward.
         system_prompt: Put before a prompt that has no system message, unless the row has a ``system`` column.
         prompt_column: By default the first of ``prompt``, ``question`` and ``problem``, in any letter case; else a
             conversation without its last reply, or an ``instruction`` with its ``input``.
-        prompt_optional: Whether rows may lack a prompt. With an env they always may.
+        prompt_optional: Whether rows may lack a prompt. With an env or an agent they always may.
         columns: New names for columns, as ``{"old": "new"}``. A dotted name reads a nested value.
         split: The part of a source that has several.
         shuffle: Whether each epoch has an order of its own. A stream keeps its order.
@@ -41,6 +43,7 @@ class Tasks:
         rewards: Sequence[RewardFunction] | RewardFunction | Rubric = (),
         *,
         env: Callable[[], Any] | None = None,
+        agent: Callable[..., Any] | None = None,
         system_prompt: str | None = None,
         prompt_column: str | None = None,
         prompt_optional: bool = False,
@@ -53,8 +56,14 @@ class Tasks:
             raise InputError(f"The seed must be 0 or more, not {seed}.")
         if env is not None:
             expect(env, "__call__", "what makes a fresh env for each episode, such as its class")
+        self.agent: Callable[..., Any] | None = None
+        if agent is not None:
+            if env is not None:
+                raise InputError("Give an env or an agent, not both: an agent plays its own turns.")
+            self.set_agent(agent)
         self.env, self.system_prompt, self.shuffle, self.seed = env, system_prompt, shuffle, seed
-        self._needs_prompt = env is None and not prompt_optional
+        self._reads_rows = env is not None or agent is not None
+        self._needs_prompt = not self._reads_rows and not prompt_optional
         self.rows = read_rows(source, split)
         self.draws = 0
         self._epoch, self._order = -1, np.arange(0)
@@ -63,6 +72,14 @@ class Tasks:
         for index, row in enumerate(self.rows if isinstance(self.rows, Rows) else [self.rows[0]]):
             self._prompt(index, row)
 
+    def set_agent(self, agent: Callable[..., Any]) -> None:
+        """Have an agent play the episodes, in the place of any env."""
+        try:
+            inspect.signature(agent).bind("task", "endpoint")
+        except TypeError as error:
+            raise InputError(f"An agent is called as solve(task, endpoint), but {agent!r:.80}: {error}.") from None
+        self.env, self.agent = None, agent
+
     def set_rewards(self, rewards: Sequence[RewardFunction] | RewardFunction | Rubric) -> None:
         """Replace the rewards, and match the columns to their arguments."""
         rewards = [rewards] if callable(rewards) else rewards
@@ -70,7 +87,7 @@ class Tasks:
         wanted = (self.rubric.arguments if self.rubric else set()) - set(STANDARD_ARGUMENTS)
         try:
             self._fields = Fields(
-                self.rows, self._columns, self._prompt_column, wanted, self._needs_prompt, self.env is not None
+                self.rows, self._columns, self._prompt_column, wanted, self._needs_prompt, self._reads_rows
             )
             self.prompt_column = self._fields.prompt_column
             self._check_columns()
@@ -142,6 +159,7 @@ class Tasks:
             origin=self.rows.origin(index),
             key=str(index if isinstance(self.rows, Rows) else self.rows.index(index)),
             tools=tools,
+            agent=self.agent,
         )
 
     def _prompt(self, index: int, values: Row) -> tuple[Any, str | None, list[dict[str, Any]] | None]:

@@ -22,11 +22,13 @@ def check_context(model: Any, collector: Any) -> None:
     settings, limit = getattr(collector, "settings", None), model.backbone.context_length
     if not isinstance(settings, RolloutSettings) or not limit:
         return
-    if (settings.max_prompt_length or 1) + settings.max_completion_length > limit:
+    flag = "max_turn_length" if settings.max_turn_length else "max_completion_length"  # A turn may have a new context.
+    if (settings.max_prompt_length or 1) + min(
+        length := getattr(settings, flag), settings.max_completion_length
+    ) > limit:
         prompt = f"--max_prompt_length {settings.max_prompt_length}" if settings.max_prompt_length else "a prompt"
         raise InputError(
-            f"--max_completion_length {settings.max_completion_length} and {prompt} do not fit the model's "
-            f"context of {limit} tokens. Ask for fewer."
+            f"--{flag} {length} and {prompt} do not fit the model's context of {limit} tokens. Ask for fewer."
         )
 
 

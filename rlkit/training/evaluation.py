@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable
@@ -58,7 +59,7 @@ class Evaluator:
         """
         size = self.runner.settings.num_generations
         tasks, groups, failures = iter(self.tasks), [], FailureMonitor()
-        with keeping_random_state():  # Rewards and envs may draw from the global generators.
+        with keeping_random_state(), contextlib.closing(self.runner):  # Users' code may use the global generators.
             while some := list(itertools.islice(tasks, max(1, _EPISODES_AT_ONCE // size))):
                 groups += self.runner.run(some)
         self.runner.engine.rest()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from tensordict import TensorDict
+from torch import Tensor
 
-from rlkit.data import first_rows
+from rlkit.data import ROLE_STRIDE, first_rows
 from rlkit.envs import Task
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_ENV = "env"
+_ENV, _AGENT = "env", "agent"
 
 Ranges = dict[str, tuple[float, float]]
 """The lowest and the highest value of each reward, by its name. Each range holds 0."""
@@ -92,30 +95,58 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def _prompts(tasks: Sequence[Task], batch: TensorDict, size: int) -> list[_Prompt]:
-    first = first_rows(batch)
-    totals = batch["reward"][first].tolist()
-    rewards = {name: values[first].tolist() for name, values in batch.get("rewards", {}).items()}
+    groups, totals, rewards = _episodes(batch, {name for task in tasks if task.rubric for name in task.rubric.weights})
     episodes = defaultdict(list)
-    for i, group in enumerate(batch["group"][first].tolist()):
+    for i, group in enumerate(groups):
         episodes[group].append(i)
 
     def of(task: Task, values: list[float] | None) -> list[float]:
         found = [values[i] for i in episodes[task.id]] if values else []
         return found + [math.nan] * (size - len(found))
 
-    # Beside reward functions, an env need not give rewards of its own.
-    env_scores = {task.name for task in tasks if not all(map(math.isnan, of(task, rewards.get(_ENV))))}
+    # Beside reward functions, an env or an agent need not give rewards of its own.
+    given = {
+        (task.name, name) for task in tasks for name in rewards if not all(map(math.isnan, of(task, rewards[name])))
+    }
     prompts = []
     for task in tasks:
         weights = dict(task.rubric.weights) if task.rubric is not None else {}
-        if task.env is not None and (not weights or task.name in env_scores):
-            weights[_ENV] = 1.0
+        own = [name for name in rewards if (task.name, name) in given and name not in weights]
+        if task.env is None and task.agent is None:
+            own = []
+        elif not (own or weights):
+            own = [_ENV if task.agent is None else _AGENT]
+        weights |= dict.fromkeys(own, 1.0)
         prompt = _Prompt(task, weights, of(task, totals), {name: of(task, rewards.get(name)) for name in weights})
-        for i, value in enumerate(prompt.rewards.get(_ENV, ())):
-            if math.isnan(value) and not math.isnan(prompt.totals[i]):
-                prompt.rewards[_ENV][i] = 0.0
+        for name, i in itertools.product(own, range(size)):
+            if math.isnan(prompt.rewards[name][i]) and not math.isnan(prompt.totals[i]):
+                prompt.rewards[name][i] = 0.0
         prompts.append(prompt)
     return prompts
+
+
+def _episodes(batch: TensorDict, functions: set[str]) -> tuple[list[int], list[float], dict[str, list[float]]]:
+    """The task, the total and the named rewards of each episode. One with roles has the mean over them.
+
+    What an agent gave a role is then one reward, ``agent``: an episode need not have every role.
+    """
+    first = first_rows(batch)
+    rewards = {name: values[first] for name, values in batch.get("rewards", {}).items()}
+    if batch.get("role", None) is not None and (own := sorted(rewards.keys() - functions - {_ENV})):
+        parts = torch.stack([rewards.pop(name) for name in own])
+        rewards[_AGENT] = parts.nansum(0).where(parts.isfinite().any(0), math.nan)
+    episodes, index = (batch["episode"][first] % ROLE_STRIDE).unique(return_inverse=True)
+    groups = torch.zeros_like(episodes).scatter(0, index, batch["group"][first] % ROLE_STRIDE)
+
+    def mean(values: Tensor) -> list[float]:
+        known = values.isfinite()
+        return (
+            values.new_full(episodes.shape, math.nan)
+            .scatter_reduce(0, index[known], values[known], "mean", include_self=False)
+            .tolist()
+        )
+
+    return groups.tolist(), mean(batch["reward"][first]), {name: mean(values) for name, values in rewards.items()}
 
 
 def _mean_with_interval(name: str, groups: Sequence[Sequence[float]]) -> dict[str, float]:

@@ -6,21 +6,23 @@ from typing import Any
 from rlkit.cli.config.tasks import TaskConfig
 from rlkit.errors import InputError
 
+_TURNS = 16
+
 
 @dataclass(kw_only=True)
 class RolloutConfig(TaskConfig):
     num_generations: int = 8
     """Episodes for each prompt."""
     max_completion_length: int | None = None
-    """The most tokens that an episode may sample: 256 by default, and 20 on the generated sums."""
+    """The most tokens that an episode may sample: 256 by default, 20 on the generated sums, 4,096 for an agent."""
     max_prompt_length: int | None = None
     """A longer prompt is skipped and counted."""
     max_turn_length: int | None = None
-    """The most tokens of one turn."""
-    max_turns: int = 16
-    """The most turns of an episode."""
+    """The most tokens of one turn. For an agent without --max_completion_length, 1,024 by default."""
+    max_turns: int | None = None
+    """The most turns of an episode: 16 by default, and 64 for an agent, whose every call counts."""
     env_timeout: float = 300.0
-    """Seconds for one call of an env."""
+    """Seconds for one call of an env, or between two calls that an agent makes."""
     episode_timeout: float | None = None
     """Seconds for a whole episode."""
     temperature: float = 1.0
@@ -38,8 +40,13 @@ class RolloutConfig(TaskConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_completion_length is None:
+        if self.max_completion_length is None and self.agent:
+            self.max_turn_length = 1024 if self.max_turn_length is None else self.max_turn_length
+            self.max_completion_length = max(4096, self.max_turn_length)
+        elif self.max_completion_length is None:
             self.max_completion_length = 20 if self.on_default_task and not self.tools else 256
+        if self.max_turns is None:
+            self.max_turns = 64 if self.agent else _TURNS
         self.at_least(
             1, "num_generations", "max_completion_length", "max_prompt_length", "max_turn_length", "max_turns"
         )
@@ -47,8 +54,8 @@ class RolloutConfig(TaskConfig):
         self.at_least(1e-3, "env_timeout", "episode_timeout")
         if not 0 < self.top_p <= 1:
             raise InputError(f"--top_p must be above 0 and at most 1, not {self.top_p}.")
-        turns = ("max_turn_length", "max_turns", "env_timeout", "episode_timeout")
-        self.only_with(self.env or self.tools, "--env or --tools", *turns)
+        turns = ["max_turn_length", "env_timeout", "episode_timeout", *["max_turns"] * (self.max_turns != _TURNS)]
+        self.only_with(self.env or self.tools or self.agent, "--env, --tools or --agent", *turns)
 
     def rollout_settings(self) -> dict[str, Any]:
         """For ``Collector`` and ``Evaluator``."""

@@ -3,6 +3,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -39,6 +40,8 @@ class TaskConfig(PromptConfig, DataConfig):
     """Keyword arguments for it."""
     tools: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
     """Tools for the model, each a built-in name or file.py:function."""
+    agent: str | None = field(default=None, metadata=NAME_OR_PATH)
+    """Plays the episodes: file.py:function, which is called with (task, endpoint), or a command in quotes."""
 
     needs_reward = True
 
@@ -48,12 +51,13 @@ class TaskConfig(PromptConfig, DataConfig):
             raise InputError(f"--reward_timeout must be above 0 and at most 1e6, not {self.reward_timeout}.")
         self.only_with(self.reward, "--reward", "reward_weights")
         self.only_with(self.env, "--env", "env_options")
-        if self.needs_reward and self.data and not (self.reward or self.env):
+        self.only_with(not self.agent, "no --agent, which brings its own", "tools")
+        if self.needs_reward and self.data and not (self.reward or self.env or self.agent):
             raise InputError("--data needs --reward: a built-in name such as math_answer, or file.py:function.")
 
     @property
     def on_default_task(self) -> bool:
-        return not self.data and self.env in (None, _DEFAULT_ENV)
+        return not (self.data or self.agent) and self.env in (None, _DEFAULT_ENV)
 
     @property
     def evaluates(self) -> bool:
@@ -61,12 +65,13 @@ class TaskConfig(PromptConfig, DataConfig):
         return any(name.startswith("eval_") for name in self.given())
 
     def code_files(self) -> list[str]:
-        files = (name.rpartition(":")[0] for name in (*self.reward, *self.eval_reward, *self.tools, self.env or ""))
+        names = (*self.reward, *self.eval_reward, *self.tools, self.env or "", self.agent or "")
+        files = (name.rpartition(":")[0] for name in names)
         return super().code_files() + [file for file in files if file.lower().endswith(".py")]
 
     def build_tasks(self) -> tuple[rlkit.Tasks, HeldOut]:
         """The tasks to train on, and any that are held out: a dict, if ``--eval_data`` names its sets."""
-        if self.data and not self.env:
+        if (self.data or self.agent) and not self.env:
             return self._from_rows(None)
         make = resolve(self.env or _DEFAULT_ENV, rlkit.envs.BUILT_IN, "--env")
         if not callable(make):
@@ -80,7 +85,8 @@ class TaskConfig(PromptConfig, DataConfig):
 
     def _from_rows(self, env: Any) -> tuple[rlkit.Tasks, HeldOut]:
         self.only_with(self.reward or self.eval_reward, "--reward", "reward_timeout")
-        settings: dict[str, Any] = {"env": self._with_tools(env)} | self.data_settings() | self.values("system_prompt")
+        settings: dict[str, Any] = {"env": self._with_tools(env), "agent": self._agent()}
+        settings |= self.data_settings() | self.values("system_prompt")
         read: Callable[..., rlkit.Tasks] = functools.partial(rlkit.Tasks, **settings)
         train = read(self.data or [{}], self._rubric("train") or (), split=self.split)
         read = functools.partial(read, rewards=self._rubric("test") or ())
@@ -112,10 +118,12 @@ class TaskConfig(PromptConfig, DataConfig):
 
     def _apply_flags(self, tasks: Any, split: str) -> None:
         if not isinstance(tasks, rlkit.Tasks):
-            flags = ("reward", "eval_reward", "reward_timeout", "tools", "system_prompt")
+            flags = ("reward", "eval_reward", "reward_timeout", "tools", "agent", "system_prompt")
             self.only_with(False, "an --env that returns Tasks. For a mixture, set it in its file", *flags)
             return
         tasks.env = self._with_tools(tasks.env)
+        if self.agent:
+            tasks.set_agent(self._agent())
         if self.system_prompt is not None:
             tasks.system_prompt = self.system_prompt
         if rubric := self._rubric(split):
@@ -135,6 +143,13 @@ class TaskConfig(PromptConfig, DataConfig):
         flag, weights = ("eval_reward", []) if split == "test" and self.eval_reward else ("reward", self.reward_weights)
         functions = [resolve(name, rlkit.rewards.BUILT_IN, f"--{flag}") for name in getattr(self, flag)]
         return rlkit.rewards.Rubric(functions, weights or None, self.reward_timeout) if functions else None
+
+    def _agent(self) -> Any:
+        if not self.agent:
+            return None
+        file, _, name = self.agent.rpartition(":")
+        is_function = name.isidentifier() and (" " not in file or os.path.isfile(file))
+        return resolve(self.agent, {}, "--agent") if file and is_function else rlkit.episodes.Command(self.agent)
 
     def _with_tools(self, env: Any) -> Any:
         if not self.tools:

@@ -95,8 +95,9 @@ class WorkerPool:
 
     def start(self, task: Task) -> None:
         """Begin a group."""
-        bare = self._put(replace(task, env=None, rubric=None, drawn_from=None), task.origin)
-        self._assign((bare, self._share(task.env, "The env"), self._share(task.rubric, "A reward")))
+        bare = self._put(replace(task, env=None, agent=None, rubric=None, drawn_from=None), task.origin)
+        names = {"env": "The env", "agent": "The agent", "rubric": "A reward"}
+        self._assign((bare, {field: self._share(getattr(task, field), name) for field, name in names.items()}))
 
     def cancel(self) -> None:
         """Drop all open groups."""

@@ -35,7 +35,7 @@ class Jobs:
         weights: A reference to its trainable weights, by name.
         trainer_state: For rewards.
         cancel: Drop the open groups first.
-        tasks: Groups to run. Each is a reference to the task, without its env and rubric, and references to those.
+        tasks: Groups to run. Each is a reference to the bare task, and references to its env, agent and rubric.
         requests: Single turns to sample.
     """
 
@@ -43,7 +43,7 @@ class Jobs:
     weights: Any
     trainer_state: Any
     cancel: bool = False
-    tasks: dict[int, tuple[Any, Any, Any]] = field(default_factory=dict)
+    tasks: dict[int, tuple[Any, dict[str, Any]]] = field(default_factory=dict)
     requests: dict[int, Request] = field(default_factory=dict)
 
 
@@ -89,8 +89,8 @@ class Worker:
                     self.policy.get_parameter(name).copy_(torch.tensor(values))
             self._version = self.policy.version = jobs.version
         vars(self.runner.trainer_state).update(vars(jobs.trainer_state))
-        for number, (bare, env, rubric) in jobs.tasks.items():
-            task: Task = replace(self._get(bare), env=self._get_once(env), rubric=self._get_once(rubric))
+        for number, (bare, shared) in jobs.tasks.items():
+            task: Task = replace(self._get(bare), **{name: self._get_once(part) for name, part in shared.items()})
             self._groups[task.id] = number
             self.runner.start(task)
         for number, request in jobs.requests.items():
@@ -106,7 +106,7 @@ class Worker:
         return results
 
     def close(self) -> None:
-        self.runner.cancel()
+        self.runner.close()
         self.engine.close()
 
 
