@@ -8,22 +8,30 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rlkit.models.forward.recurrence import State
 from rlkit.models.forward.tree import Ids, common_prefix
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """``pieces``, each the content of a ``CacheShape``, cover ``tokens`` in order. Entries share pieces."""
+    """``pieces``, each the content of a ``CacheShape``, cover ``tokens`` in order. Entries share pieces.
+
+    ``state`` is that of the recurrent layers after the last token.
+    """
 
     tokens: Ids
     pieces: tuple[Tensor, ...]
+    state: State | None = None
 
 
 class PrefixCache:
-    """Holds at most ``capacity`` tokens, and forgets the entries that were used longest ago."""
+    """Holds at most ``capacity`` tokens, and forgets the entries that were used longest ago.
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    If the model has recurrent layers, an entry's state counts as ``state_size`` tokens.
+    """
+
+    def __init__(self, capacity: int, state_size: int = 0) -> None:
+        self.capacity, self.state_size = capacity, state_size
         self.clear()
 
     def clear(self) -> None:
@@ -33,26 +41,37 @@ class PrefixCache:
         self._uses: Counter[int] = Counter()
 
     def match(self, tokens: Ids) -> tuple[Entry | None, int]:
+        """The entry that saves most of ``tokens``, and how much. A state cannot be cut, so its entry must fit whole."""
+        entry, length = self.nearest(tokens)
+        while self.state_size and entry and length < len(entry.tokens):
+            # An entry that fits sorts before this one, and before the tokens.
+            place = bisect.bisect(self._sorted, tokens[:length].tobytes())
+            entry = self._entries[self._sorted[place - 1]] if place else None
+            length = common_prefix(entry.tokens, tokens[:length]) if entry else 0
+        if entry is None or not length:
+            return None, 0
+        self._entries[entry.tokens.tobytes()] = self._entries.pop(entry.tokens.tobytes())
+        return entry, length
+
+    def nearest(self, tokens: Ids) -> tuple[Entry | None, int]:
         """The entry that shares most with ``tokens``, and how much. In sorted order it is a neighbour."""
         place = bisect.bisect(self._sorted, tokens.tobytes())
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
         length, key = max(
             ((common_prefix(self._entries[key].tokens, tokens), key) for key in neighbours), default=(0, b"")
         )
-        if not length:
-            return None, 0
-        self._entries[key] = self._entries.pop(key)
-        return self._entries[key], length
+        return self._entries.get(key), length
 
     def add(self, entry: Entry) -> None:
         key = entry.tokens.tobytes()
-        if key in self._entries:
+        if key in self._entries or (self.state_size and entry.state is None):
             return
         earlier, length = self.match(entry.tokens)
         if earlier and len(earlier.pieces) > 1 and length == len(earlier.tokens):  # This turn holds the one before.
             self._remove(earlier.tokens.tobytes())
         self._entries[key] = entry
         bisect.insort(self._sorted, key)
+        self.size += self.state_size
         for piece in entry.pieces:
             self._uses[id(piece)] += 1
             self.size += len(piece) * (self._uses[id(piece)] == 1)
@@ -61,6 +80,7 @@ class PrefixCache:
 
     def _remove(self, key: bytes) -> None:
         del self._sorted[bisect.bisect_left(self._sorted, key)]
+        self.size -= self.state_size
         for piece in self._entries.pop(key).pieces:
             self._uses[id(piece)] -= 1
             if not self._uses[id(piece)]:

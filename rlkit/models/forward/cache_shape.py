@@ -3,11 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 Name = tuple[int, str]
 """A layer's number, and which of its tensors: "keys", "values", or another that the layer names."""
+
+
+class ConvolutionShape(NamedTuple):
+    width: int
+    channels: int
+
+    @property
+    def state(self) -> tuple[int, ...]:
+        return self.width - 1, self.channels
+
+
+class ScanShape(NamedTuple):
+    """The heads of a group have the same keys. A head has one decay, or one for each number of a key."""
+
+    groups: int
+    key_size: int
+    heads: int
+    value_size: int
+    decays: int
+
+    @property
+    def state(self) -> tuple[int, ...]:
+        return self.heads, self.key_size, self.value_size
 
 
 class CacheShape:
@@ -19,6 +43,7 @@ class CacheShape:
     Args:
         example: Each tensor, ``[1, heads, tokens, size]``, in the order in which the model makes them. Where two
             names have the same object, the later reads the earlier.
+        states: The convolutions and scans. They keep a state for a whole sequence, and nothing for each token.
 
     Attributes:
         groups: The count of tensors, their heads and their size, for each group.
@@ -26,7 +51,10 @@ class CacheShape:
         numbers: How many a token has.
     """
 
-    def __init__(self, example: Mapping[Name, Tensor]) -> None:
+    def __init__(
+        self, example: Mapping[Name, Tensor], states: Mapping[Name, ConvolutionShape | ScanShape] | None = None
+    ) -> None:
+        self.states = states or {}
         owners: dict[int, Name] = {}
         self._owners = {name: owners.setdefault(id(x), name) for name, x in example.items()}
         self.written = dict.fromkeys(owners.values())

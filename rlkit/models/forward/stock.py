@@ -39,12 +39,11 @@ def with_fast_rotary(module: nn.Module) -> Callable[..., Any] | None:
 
 @functools.cache
 def _with_fast_rotary(forward: Any) -> Any:
-    """A copy of the function with globals of its own, so that the user's model keeps the stock ones."""
-    forward = inspect.unwrap(forward, stop=_is_foreign)
-    if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names:
-        return None
-    stock = forward.__globals__.get(_ROTARY)
-    if stock is None or not _rotates_like_llama(stock):
+    return with_functions(forward, **{_ROTARY: _fast_rotary})
+
+
+def _fast_rotary(names: dict[str, Any]) -> Any:
+    if not _rotates_like_llama(stock := names[_ROTARY]):
         return None
 
     def rotary(*args: Any, **options: Any) -> Any:
@@ -52,7 +51,22 @@ def _with_fast_rotary(forward: Any) -> Any:
         fixed_tables = usual and not (args[2].requires_grad or args[3].requires_grad)
         return operations.rotary(*args) if fixed_tables else stock(*args, **options)
 
-    names = forward.__globals__ | {_ROTARY: rotary}
+    return rotary
+
+
+def with_functions(forward: Any, **makers: Callable[[dict[str, Any]], Any]) -> Any:
+    """A copy of ``forward`` with globals of its own, so that the user's model keeps the stock ones.
+
+    For each function that it calls, the maker of that name gets its globals, and returns a replacement or ``None``.
+    Where nothing is replaced, the result is ``None``.
+    """
+    forward = inspect.unwrap(forward, stop=_is_foreign)
+    if not inspect.isfunction(forward):
+        return None
+    called = makers.keys() & forward.__code__.co_names & forward.__globals__.keys()
+    if not (made := {name: function for name in called if (function := makers[name](forward.__globals__))}):
+        return None
+    names = forward.__globals__ | made
     new = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     new.__kwdefaults__ = forward.__kwdefaults__
     return new

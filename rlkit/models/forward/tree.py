@@ -62,6 +62,7 @@ class PrefixTree:
 
     def __init__(self, sequences: Sequence[Ids], known: Sequence[int] | None = None) -> None:
         self.index = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+        self.known = list(known or [0] * len(sequences))
         self.runs: list[Run] = []
         nodes = queries = 0
         previous = None
@@ -69,9 +70,11 @@ class PrefixTree:
             length, shared = len(sequences[row]), 0
             if previous is not None:
                 shared = common_prefix(sequences[previous], sequences[row])
+                if self.known[previous] > self.known[row]:  # What this row must compute, it cannot take from that one.
+                    shared = min(shared, self.known[row])
                 self.index[row, :shared] = self.index[previous, :shared]
             self.index[row, shared:length] = np.arange(nodes, nodes + length - shared)
-            run = Run(row, shared, max(shared, known[row] if known else 0), length, nodes, queries)
+            run = Run(row, shared, max(shared, self.known[row]), length, nodes, queries)
             self.runs.append(run)
             nodes, queries, previous = nodes + length - shared, run.queries.stop, row
         self.positions = np.concatenate([np.arange(run.shared, run.length) for run in self.runs])
