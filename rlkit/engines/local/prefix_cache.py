@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from rlkit.models.forward.recurrence import State
 from rlkit.models.forward.tree import Ids, common_prefix
+
+_FORK_STEP = 64
+"""Forks lie at multiples of this many tokens, so that prompts which part at about one place have the same."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +65,18 @@ class PrefixCache:
             ((common_prefix(self._entries[key].tokens, tokens), key) for key in neighbours), default=(0, b"")
         )
         return self._entries.get(key), length
+
+    def forks(self, prompts: Sequence[Ids]) -> list[Ids]:
+        """Prefixes whose states are worth keeping: where the prompts part from each other, or from an entry."""
+        if not self.state_size:
+            return []
+        between = min((common_prefix(prompts[0], other) for other in prompts[1:]), default=0)
+        forks = {}
+        for prompt in prompts:
+            length = max(between, self.nearest(prompt)[1]) // _FORK_STEP * _FORK_STEP
+            if length > self.match(prompt)[1] + _FORK_STEP:
+                forks[prompt[:length].tobytes()] = prompt[:length]
+        return list(forks.values())
 
     def add(self, entry: Entry) -> None:
         key = entry.tokens.tobytes()

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlkit.models.forward.cache_shape import ConvolutionShape, Name, ScanShape
-from rlkit.models.forward.recurrence import Convolution, Recurrence, Scan, State
+from rlkit.models.forward.recurrence import Convolution, Scan, State
 from rlkit.models.forward.recurrent_operations import decay, inverse_length
 
 _WINDOW = {"cpu": 64, "cuda": 16}
@@ -35,6 +35,7 @@ class StateSlots:
 
     Attributes:
         row_bytes: The memory of a slot.
+        state_bytes: That of a ``State``.
     """
 
     def __init__(self, shapes: Mapping[Name, ConvolutionShape | ScanShape], device: torch.device, steps: int) -> None:
@@ -51,6 +52,7 @@ class StateSlots:
                 self._sizes[name, "u"] = groups, each, window, shape.value_size
                 self._sizes[name, "c"] = groups, each, window + 1, shape.decays
         self.row_bytes = 4 * sum(map(math.prod, self._sizes.values()))
+        self.state_bytes = 4 * sum(math.prod(shape.state) for shape in shapes.values())
         self._data = {key: torch.empty(0, *size, device=device) for key, size in self._sizes.items()}
         self._lines: list[int] = []
         """The base of each row. While rows share bases, it is not the row's own slot."""
@@ -72,6 +74,8 @@ class StateSlots:
 
     def append(self, state: State | None) -> None:
         """Add a row that has this state, or has read nothing."""
+        if not self.shapes:
+            return
         if not self._lines:
             self._added, self._time, self._column = None if self._is_static else {}, 0, 0
         elif self._column:
@@ -94,6 +98,8 @@ class StateSlots:
 
     def keep(self, wanted: list[bool]) -> None:
         """As ``Slots.keep``."""
+        if not self.shapes:
+            return
         count = sum(wanted)
         holes = [slot for slot in range(count) if not wanted[slot]]
         for hole, last in zip(holes, (slot for slot in range(count, len(wanted)) if wanted[slot]), strict=True):
@@ -106,7 +112,7 @@ class StateSlots:
         self._grid = None
 
     def state(self, slot: int, back: int) -> State:
-        """A row's state before its last ``back`` tokens, which it read since ``prepare``."""
+        """A row's state before its last ``back`` tokens. They are fewer than the steps of the last ``prepare``."""
         state = {}
         for name, shape in self.shapes.items():
             if isinstance(shape, ConvolutionShape):
@@ -118,6 +124,8 @@ class StateSlots:
 
     def prepare(self, steps: int) -> None:
         """Make room for so many steps. Call ``advance`` after each."""
+        if not self.shapes:
+            return
         if self._column + steps > self._window:
             self._unshare()
             rows = slice(len(self._lines))
@@ -131,46 +139,45 @@ class StateSlots:
         self._clock.copy_(torch.tensor([[self._time], [self._column]]))
 
     def advance(self) -> None:
-        self._time, self._column = self._time + 1, self._column + 1
-        self._clock += 1
+        if self.shapes:
+            self._time, self._column = self._time + 1, self._column + 1
+            self._clock += 1
 
-    def step(self) -> Recurrence:
-        """For one token of each row. Running it twice changes nothing, and it never waits for the device."""
-        time, column = self._clock
-        width = self._window if self._is_static else self._column
-        written = (torch.arange(width, device=self.device) < column)[:, None] if self._is_static else None
+    def __call__(self, name: Name, work: Convolution | Scan) -> Tensor:
+        """A ``Recurrence`` for one token of each row. Running it twice changes nothing. It never waits for a GPU."""
+        return self._convolve(name, work) if isinstance(work, Convolution) else self._scan(name, work)
 
-        def convolve(name: Name, work: Convolution) -> Tensor:
-            ring = self._data[name, "inputs"][: len(work.x)]
-            places = (time + torch.arange(1 - work.shape.width, 1, device=self.device)) % ring.shape[1]
-            ring.index_copy_(1, places[-1:], work.x[:, None].float())
-            out = ring.index_select(1, places).mul_(work.weight.T.contiguous()).sum(1)
-            out = out if work.bias is None else out.add_(work.bias)
-            return (F.silu(out, inplace=True) if work.silu else out).to(work.x.dtype)
+    def _convolve(self, name: Name, work: Convolution) -> Tensor:
+        ring = self._data[name, "inputs"][: len(work.x)]
+        places = (self._clock[0] + torch.arange(1 - work.shape.width, 1, device=self.device)) % ring.shape[1]
+        ring.index_copy_(1, places[-1:], work.x[:, None].float())
+        out = ring.index_select(1, places).mul_(work.weight.T.contiguous()).sum(1)
+        out = out if work.bias is None else out.add_(work.bias)
+        return (F.silu(out, inplace=True) if work.silu else out).to(work.x.dtype)
 
-        def scan(name: Name, work: Scan) -> Tensor:
-            keys, writes, logs = (self._data[name, part][: len(work.v)] for part in "kuc")
-            v, g, beta = (x.view(*writes.shape[:3], 1, -1) for x in (work.v, work.g, work.beta))
-            both = torch.stack([work.q, work.k], 2).float()[:, :, None]
-            if work.delta:
-                both *= inverse_length(both)
-            q, k = both.chunk(2, 3)
-            x, now = both if work.delta else q, logs.index_select(3, column) + g
-            weights = decay(now - logs[:, :, :, 1 : width + 1])
-            weights = weights if written is None else weights.mul_(written)
-            if work.shape.decays == 1:
-                scores = x @ keys[:, :, :, :width].mT * weights.mT
-            else:
-                scores = x @ (keys[:, :, :, :width] * weights).mT
-            read = self._read_base(name, x * decay(now)).add_(scores @ writes[:, :, :, :width])
-            u = (v - read[:, :, :, 1:] if work.delta else v.float()) * beta
-            keys.index_copy_(3, column, k)
-            writes.index_copy_(3, column, u)
-            logs.index_copy_(3, column + 1, now)
-            out = torch.addcmul(read[:, :, :, :1], u, torch.linalg.vecdot(q, k)[..., None])
-            return (out.mul_(k.shape[4] ** -0.5) if work.delta else out).view(work.v.shape).to(work.v.dtype)
-
-        return lambda name, work: convolve(name, work) if isinstance(work, Convolution) else scan(name, work)
+    def _scan(self, name: Name, work: Scan) -> Tensor:
+        column, width = self._clock[1], self._window if self._is_static else self._column
+        keys, writes, logs = (self._data[name, part][: len(work.v)] for part in "kuc")
+        v, g, beta = (x.view(*writes.shape[:3], 1, -1) for x in (work.v, work.g, work.beta))
+        both = torch.stack([work.q, work.k], 2).float()[:, :, None]
+        if work.delta:
+            both *= inverse_length(both)
+        q, k = both.chunk(2, 3)
+        x, now = both if work.delta else q, logs.index_select(3, column) + g
+        weights = decay(now - logs[:, :, :, 1 : width + 1])
+        if self._is_static:
+            weights *= torch.arange(width, device=self.device)[:, None] < column
+        if work.shape.decays == 1:
+            scores = x @ keys[:, :, :, :width].mT * weights.mT
+        else:
+            scores = x @ (keys[:, :, :, :width] * weights).mT
+        read = self._read_base(name, x * decay(now)).add_(scores @ writes[:, :, :, :width])
+        u = (v - read[:, :, :, 1:] if work.delta else v.float()) * beta
+        keys.index_copy_(3, column, k)
+        writes.index_copy_(3, column, u)
+        logs.index_copy_(3, column + 1, now)
+        out = torch.addcmul(read[:, :, :, :1], u, torch.linalg.vecdot(q, k)[..., None])
+        return (out.mul_(k.shape[4] ** -0.5) if work.delta else out).view(work.v.shape).to(work.v.dtype)
 
     def _read_base(self, name: Name, x: Tensor) -> Tensor:
         """``x`` is ``[rows, groups, heads of a group, readers, K]``. The rows of a base read it in one product."""

@@ -119,8 +119,8 @@ def test_rows_that_come_and_go_decode_as_if_alone(kind, steps):
         for _ in range(steps):
             tokens = rng.choices(range(TOKENS), k=len(rows))
             step = work.take(torch.tensor(tokens + [0] * (steps > 1)))  # A graph also runs free slots, and runs twice.
-            slots.step()(NAME, step)
-            for row, token, got in zip(rows, tokens, slots.step()(NAME, step), strict=False):
+            slots(NAME, step)
+            for row, token, got in zip(rows, tokens, slots(NAME, step), strict=False):
                 row.append(token)
                 torch.testing.assert_close(got, by_definition(work.take(torch.tensor(row)))[0][-1], atol=1e-4, rtol=0)
             slots.advance()
