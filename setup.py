@@ -22,17 +22,18 @@ EXTRAS = {
     "ray": ["ray>=2.61,<2.62"],  # collectors/ray/cluster.py relies on two of its private names
     "reasoning-gym": ["reasoning-gym>=0.1.25"],
     "report": ["plotly>=6"],
-    "server": ["aiohttp>=3.10"],
     "tensorboard": ["tensorboard>=2.20"],
     "textarena": ["textarena>=0.7.4"],
     "trackio": ["trackio>=0.39"],
-    "vllm": ["vllm>=0.32,<0.37", "aiohttp>=3.10"],
+    "vllm": ["vllm>=0.32,<0.37"],
     "wandb": ["wandb>=0.25"],
 }
-TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "qlora", "ray", "reasoning-gym", "report", "server", "textarena")
+TESTED = ("data", "gymnasium", "judge", "lora", "mcp", "qlora", "ray", "reasoning-gym", "report", "textarena")
 EXTRAS["benchmarks"] = ["trl>=1.21,<1.22", "matplotlib", *EXTRAS["lora"], *EXTRAS["data"]]
 EXTRAS["test"] = [
     "pytest",
+    "anthropic",
+    "smolagents",
     "hypothesis",
     "jupytext",
     "nbformat",
@@ -56,6 +57,7 @@ setup(
     entry_points={"console_scripts": ["rlkit = rlkit.cli.main:main"]},
     install_requires=[
         "cachetools>=5.3",
+        "aiohttp>=3.10",
         "cloudpickle>=3",
         "docstring-parser>=0.17",
         "filelock>=3.15.1",

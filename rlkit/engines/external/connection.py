@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import json
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
 from urllib.parse import urlsplit
 
-from rlkit.errors import InputError, RunError, import_extra
+from rlkit.errors import InputError, RunError
 
 _STREAMS = 512
 """More wait here: each takes a file descriptor."""
@@ -38,7 +39,7 @@ class Connection:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.name = f"The {kind} server at {parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self.timeout, self.retries, self.heard = timeout, retries, time.monotonic()
-        self._aiohttp = import_extra("aiohttp", "server")
+        self._aiohttp = importlib.import_module("aiohttp")  # Only now: it would slow every start.
         self._session: Any = None
         self._streams = asyncio.Semaphore(_STREAMS)
 
