@@ -51,6 +51,11 @@ class ModelInput:
         """This input, and then ``ids``."""
         return ModelInput([*self.ids, *ids], self.media)
 
+    def head(self, length: int) -> ModelInput:
+        """The first ``length`` tokens, and the rest of a medium that starts among them."""
+        media = tuple(medium for medium in self.media if medium.start < length)
+        return ModelInput(self.ids[: max([length, *(medium.stop for medium in media)])], media)
+
     def starts_with(self, other: ModelInput) -> bool:
         size = len(other.ids)
         shared_media = tuple(medium for medium in self.media if medium.start < size)

@@ -41,7 +41,7 @@ def test_the_tree_the_cache_and_the_router_keep_two_pictures_apart():
 
 
 def test_media_reach_neither_an_engine_nor_a_batch():
-    with pytest.raises(InputError, match="Only text"):
+    with pytest.raises(InputError, match="no image processor"):
         LocalEngine(tiny_policy()).add(Request(CAT.ids, 1, media=CAT.media))
     with pytest.raises(InputError, match="Only text"):
         to_rows(Trace(Task(0, None), calls=[Call(CAT, Generation([1]))]))

@@ -87,20 +87,24 @@ class Processor:
         """What the model's ``forward`` takes for this row beside ``input_ids``, as a batch of one. Callers share it."""
         if not row.media:
             return {}
+        self.check(row)
         inputs = dict(self._processed([medium.data for medium in row.media]))
         del inputs["input_ids"]
         for key in inputs.keys() & _TOKEN_TYPES:
             inputs[key] = torch.zeros(1, len(row.ids), dtype=torch.int64)
         for medium in row.media:
-            expansion = self.expansion(medium.data)
-            if list(row.ids[medium.start : medium.stop]) != expansion.ids:
+            for key, values in self.expansion(medium.data).token_types.items():
+                inputs[key][0, medium.start : medium.stop] = values
+        return inputs
+
+    def check(self, row: ModelInput) -> None:
+        """Raise unless each picture has the tokens that this processor gives it."""
+        for medium in row.media:
+            if list(row.ids[medium.start : medium.stop]) != self.expansion(medium.data).ids:
                 raise InputError(
                     f"The row's tokens for {medium.data} were made by another processor, or with other settings, than "
                     "this model's. Give both the same max_pixels and processor_kwargs."
                 )
-            for key, values in expansion.token_types.items():
-                inputs[key][0, medium.start : medium.stop] = values
-        return inputs
 
     def image(self, picture: Picture) -> Image:
         """What the processor is given, with ``options``."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
 from tensordict import TensorDict
 
 from rlkit.data.batch import MEDIA, column
@@ -13,6 +15,12 @@ def row_media(batch: TensorDict) -> list[tuple[Media, ...]]:
     if batch.get(MEDIA, None) is None:
         return [()] * len(batch)
     return [tuple(media or ()) for media in column(batch, MEDIA)]
+
+
+def row_keys(batch: TensorDict) -> NDArray[np.int64]:
+    """``[N, T]``: each row's ``ModelInput.key``, by which rows are found to share a prefix."""
+    ids, media = batch["tokens", "id"].cpu().numpy(), row_media(batch)
+    return np.stack([ModelInput(*row).key for row in zip(ids, media, strict=True)]) if any(media) else ids
 
 
 def row_inputs(batch: TensorDict) -> list[ModelInput]:

@@ -2,7 +2,7 @@
 
 The matrices of its layers are sharded by rows. The rest stays whole on every rank: the embeddings and the head,
 which are read outside the body's forward pass, and norms, biases and LoRA adapters, which are small. So do
-quantised matrices, which FSDP cannot split.
+quantised matrices, which FSDP cannot split, and a vision tower, which only the ranks with pictures run.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def shard(model: Any, device: torch.device | None = None) -> None:
     if is_sharded(backbone):
         return
     device = device or body.device
-    layers = [module for module in body.modules() if type(module).__name__ in (body._no_split_modules or ())]
+    text = body if body.config.get_text_config() is body.config else body.get_decoder()
+    layers = [module for module in text.modules() if type(module).__name__ in (body._no_split_modules or ())]
     if not layers:
         raise InputError(f"{type(body).__name__} does not name its layers, so it cannot be sharded. Use one rank.")
     matrices = {w for layer in layers for name, w in layer.named_parameters() if w.ndim > 1 and "lora_" not in name}

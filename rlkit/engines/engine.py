@@ -62,7 +62,7 @@ class Request:
         seed: Names the request's random stream; below ``2**63``.
         sampling: How to draw.
         continues: A later request may extend this one, so its cache is worth keeping.
-        media: What the placeholders among the ids stand for. Every engine refuses a request that has any.
+        media: What the placeholders among the ids stand for.
     """
 
     prompt: Sequence[int]
@@ -134,7 +134,7 @@ class Engine(ABC):
 
     def add(self, request: Request) -> None:
         """Queue a request."""
-        request.input.require_text()
+        self.policy.backbone.tower.checked(request.input)
         if not len(request.prompt) or request.max_tokens < 1:
             raise InputError("A request needs at least one prompt token, and max_tokens of at least 1.")
         if self.context_length and len(request.prompt) + request.max_tokens > self.context_length:

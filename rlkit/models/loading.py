@@ -22,9 +22,9 @@ from transformers import (
 from transformers.utils import cached_file
 
 from rlkit.errors import InputError, expect
-from rlkit.models.lora import LoRA, SavedAdapter
+from rlkit.models.lora import LoRA, SavedAdapter, unwrap
 from rlkit.models.machine import choose_dtype
-from rlkit.models.multimodal import unused_modules
+from rlkit.models.multimodal import frozen_weights, tower_weights
 from rlkit.models.weights import quantisation
 
 QUANTISATION_FILE = "quantization_config.json"
@@ -88,6 +88,7 @@ def load_model(
     on_host: bool = False,
     load_in_4bit: bool = False,
     gradient_checkpointing: bool = False,
+    train_vision: bool = False,
     **options: Any,
 ) -> Any:
     """Load with the auto class ``kind``. What stays frozen is stored in ``dtype``, or quantised.
@@ -143,21 +144,27 @@ def load_model(
     # An adapter records this, and may be opened from another folder.
     model.name_or_path = os.path.abspath(base) if os.path.isdir(base) else base
     model.hub_options, model.config_overrides = hub, overrides
-    for part in [model] if frozen else map(model.get_submodule, unused_modules(model)):
-        for weight in part.parameters():
-            weight.requires_grad_(False)
-            if not frozen:  # Not part.to, which would also round buffers such as RoPE's frequencies.
-                weight.data = weight.data.to(dtype)
+    for weight in model.parameters() if frozen else frozen_weights(model, train_vision):
+        weight.requires_grad_(False)
+        if not frozen:  # Not a module's to, which would also round buffers such as RoPE's frequencies.
+            weight.data = weight.data.to(dtype)
     if not (quantised or on_host):
         model.to(device)
     if gradient_checkpointing:
         # transformers is renaming this method; the supported versions span both names.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     if adapter:
-        return adapter.put_on(model)
-    if lora:
-        model = lora.add_to(model)
+        model = adapter.put_on(model)
+        for weight in frozen_weights(unwrap(model), train_vision):
+            weight.requires_grad_(False)
+    elif lora:
+        model = lora.add_to(model, train_vision)
         model.active_peft_config.revision = hub.get("revision")
+    if train_vision and not any(weight.requires_grad for weight in tower_weights(unwrap(model))):
+        raise InputError(
+            f"train_vision finds nothing to train in {name}. It needs a model with a vision tower and, with LoRA, an "
+            'adapter that reaches that tower, such as a new one on "all-linear".'
+        )
     return model
 
 

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from rlkit.errors import InputError, import_extra
-from rlkit.models.multimodal import unused_modules
+from rlkit.models.multimodal import frozen_weights, modules_of
 
 
 @dataclass(frozen=True)
 class LoRA:
     """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` draws its start.
 
-    ``"all-linear"`` is every linear layer of the text model but the output, and a mixture's experts.
+    ``"all-linear"`` is every linear layer of the text model but the output, and a mixture's experts. A vision
+    tower and its connector are left out, unless the model is loaded with ``train_vision``.
     """
 
     r: int = 16
@@ -25,11 +26,11 @@ class LoRA:
     target_modules: Sequence[str] | str = "all-linear"
     seed: int = 0
 
-    def add_to(self, model: Any) -> Any:
+    def add_to(self, model: Any, train_vision: bool = False) -> Any:
         peft = import_extra("peft", "lora")
         targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
         everything = targets in ("all-linear", ["all-linear"])
-        unused = "|".join(map(re.escape, unused_modules(model)))
+        unused = "|".join(map(re.escape, modules_of(model, frozen_weights(model, train_vision))))
         experts = {
             ".".join(name.split(".")[-2:])
             for name, weight in model.named_parameters()

@@ -62,9 +62,11 @@ class Policy(Pretrained):
         super().__init__(model, tokenizer, dtype)
         self.head = find_head(self.causal_lm)
         if self.head is None:
-            self.backbone = Backbone(self.causal_lm, self.weights, plain="it computes its logits in its own way")
+            self.backbone = Backbone(
+                self.causal_lm, self.weights, self.processor, "it computes its logits in its own way"
+            )
         else:
-            self.backbone = Backbone(self.causal_lm.base_model, self.weights)
+            self.backbone = Backbone(self.causal_lm.base_model, self.weights, self.processor)
         if self.tokenizer is not None and (config := getattr(self.causal_lm, "generation_config", None)) is not None:
             # A base model's config lacks the token with which its chat template ends a turn.
             own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []

@@ -54,6 +54,7 @@ class Pretrained(nn.Module):
         chat_template: str | None = None,
         gradient_checkpointing: bool = False,
         shard: bool = False,
+        train_vision: bool = False,
         max_pixels: int | None = None,
         processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
@@ -69,6 +70,7 @@ class Pretrained(nn.Module):
             chat_template: In the place of the tokenizer's: a Jinja file, its text, or a model that has one.
             gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
             shard: Under ``torchrun``, shard on the way to the device. A learner shards only what is already there.
+            train_vision: Train the vision tower and its connector too. With ``lora``, the adapter reaches them.
             max_pixels: A picture with more is scaled down, before the model's processor gets it.
             processor_kwargs: Settings of the image processor, such as ``do_image_splitting``.
             options: For the ``from_pretrained`` of ``transformers``, such as ``revision`` and ``trust_remote_code``.
@@ -78,6 +80,7 @@ class Pretrained(nn.Module):
         shard = shard and ranks.join()
         tokenizer = load_tokenizer(name, chat_template, **options)
         how = {"on_host": shard, "load_in_4bit": load_in_4bit, "gradient_checkpointing": gradient_checkpointing}
+        how["train_vision"] = train_vision
         model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
         own_template = chat_template is not None
         if found := load_processor(adapters.unwrap(model), os.fspath(name), tokenizer, own_template, **options):

@@ -35,7 +35,9 @@ class Reference:
         if sharding.is_sharded(policy.backbone):
             return
         model = twin_with(policy.causal_lm, {weight: self._weights[name] for name, weight in trained.items()})
-        self._policy = Policy(model, dtype=policy.dtype)
+        self._policy = Policy(model, policy.processor, policy.dtype)
+        if not policy.backbone.tower.is_trained:  # Its cache has the pictures already.
+            self._policy.backbone.tower = policy.backbone.tower
 
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
         """``[N, T]`` on the batch's device, at each row's temperature; 0 where a token was not sampled."""

@@ -38,7 +38,7 @@ class ScalarModel(Pretrained):
                 f"{type(classifier).__name__} is not a causal model with one output. "
                 "Load a language model with ScalarModel.from_pretrained, which gives it such a head."
             )
-        self.backbone = Backbone(classifier.base_model, self.weights)
+        self.backbone = Backbone(classifier.base_model, self.weights, self.processor)
 
     @classmethod
     def frozen(cls, model: Any) -> ScalarModel | None:

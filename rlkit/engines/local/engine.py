@@ -30,7 +30,7 @@ class LocalEngine(Engine):
         max_rows = (1024 if on_gpu else 256) if max_rows is None else max_rows
         if max_rows < 1:
             raise InputError(f"max_rows must be at least 1, not {max_rows}.")
-        shape = policy.backbone.cache_shape
+        shape = policy.backbone.cache_shape if policy.backbone.fast_pictures else None
         self.snapshot = Snapshot(
             policy, fast=shape is not None, packs=shape is not None and policy.device.type == "cpu"
         )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlkit.engines.engine import Request, Stream
 from rlkit.engines.local.sampler import draw, settings_of
 from rlkit.engines.local.snapshot import Snapshot
+from rlkit.models.vision.plain import plain_arguments
 
 
 class PlainDecoder:
-    """Answers prompts of one length at a time: padding would leak into a recurrent state."""
+    """Answers prompts of one length at a time: padding would leak into a recurrent state. With pictures, equal ones."""
 
     def __init__(self, snapshot: Snapshot, max_rows: int, stop_reason: Callable[[Request, Sequence[int]], str]) -> None:
         self.snapshot, self.max_rows, self.stop_reason = snapshot, max_rows, stop_reason
@@ -27,6 +29,7 @@ class PlainDecoder:
             return
         first = next(iter(waiting))
         alike = [r for r in waiting if (len(r.prompt), r.max_tokens) == (len(first.prompt), first.max_tokens)]
+        alike = [r for r in alike if not (r.media or first.media) or np.array_equal(r.input.key, first.input.key)]
         streams = [Stream(request) for request in alike[: self.max_rows]]
         device, dtype = self.snapshot.device, self.snapshot.dtype
         settings, cut = settings_of(streams, first.max_tokens)
@@ -44,9 +47,12 @@ class PlainDecoder:
             return torch.tensor([bool(reason) for reason in reasons], device=device)
 
         prompts = torch.tensor([list(stream.request.prompt) for stream in streams], device=device)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with (
+            torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+            plain_arguments(self.snapshot.model, self.snapshot.tower.processor, first.input, prompts) as given,
+        ):
             output = self.snapshot.model.generate(
-                prompts,
+                **given,
                 attention_mask=torch.ones_like(prompts),
                 max_new_tokens=first.max_tokens,
                 do_sample=False,

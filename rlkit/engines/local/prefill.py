@@ -11,24 +11,28 @@ from torch import Tensor
 
 from rlkit.engines.local.prefix_cache import Entry, PrefixCache
 from rlkit.engines.local.snapshot import Snapshot
+from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import Layer
 from rlkit.models.forward.cache_shape import CacheShape, Name
-from rlkit.models.forward.tree import Ids, PrefixTree
-from rlkit.models.forward.tree_attention import TreeAttention
+from rlkit.models.forward.tree import PrefixTree
+from rlkit.models.vision.tower import Encoded
+from rlkit.models.vision.tree import tree_attention
 
 
 class _HaveAll(Exception):
     """The last keys and values are in, and nothing reads what follows."""
 
 
-def prefill(snapshot: Snapshot, shape: CacheShape, cache: PrefixCache, prompts: Sequence[Ids]) -> Iterator[Tensor]:
-    """Yield each prompt's content, ``[tokens, numbers]``."""
-    device = snapshot.device
+def prefill(
+    snapshot: Snapshot, shape: CacheShape, cache: PrefixCache, inputs: Sequence[ModelInput], encoded: Encoded
+) -> Iterator[Tensor]:
+    """Yield each prompt's content, ``[tokens, numbers]``. ``encoded`` has their pictures."""
+    device, prompts = snapshot.device, [prompt.key for prompt in inputs]
     matches = [cache.match(prompt) for prompt in prompts]
     tree = PrefixTree(prompts, [known for _, known in matches])
     new = torch.empty(len(tree.tokens), shape.numbers, dtype=snapshot.dtype, device=device)
     if len(tree.tokens):
-        attention = TreeAttention(tree, device, snapshot.dtype)
+        attention = tree_attention(tree, device, snapshot.dtype, snapshot.model.base_model, inputs, encoded)
         known = [piece for run in tree.runs for piece in _cached(matches[run.row][0], run.shared, run.known)]
         if known:
             places = np.concatenate([np.setdiff1d(np.arange(len(tree.positions)), tree.queries), tree.queries])

@@ -16,6 +16,7 @@ from rlkit.models.forward import experts, kernels
 from rlkit.models.forward.attention import IMPLEMENTATION
 from rlkit.models.forward.fused import fuse
 from rlkit.models.forward.stock import is_like
+from rlkit.models.multimodal import modules_of, tower_weights
 from rlkit.models.weights.adapter_layers import AdaptedLinear
 from rlkit.models.weights.view import Weights, places
 
@@ -39,6 +40,9 @@ class Snapshot:
         settings: dict[str, Any] = {"_attn_implementation_internal": IMPLEMENTATION} if fast else {}
         self.model = self._weights.view(merge=self._merges, checkpointing=False, **settings)
         self.model.generation_config = GenerationConfig()
+        self.tower = self._live_tower = policy.backbone.tower
+        for name in modules_of(policy.causal_lm, tower_weights(policy.causal_lm)) if fast else ():
+            self.model.set_submodule(name, self._weights.view(nn.Module()))  # ``tower`` does their work.
         self._users = places(self.model)
         modules = list(self.model.modules())
         for module in modules:
@@ -64,6 +68,7 @@ class Snapshot:
     @torch.no_grad()
     def load(self) -> None:
         """Copies are renewed in place, and frozen weights stay where they are: CUDA graphs hold the addresses."""
+        self.tower = self._live_tower.snapshot() if self.fast else self._live_tower
         for name, ((source, source_key), *_) in places(self._weights.view(merge=self._merges)).items():
             if name not in self._users:
                 continue
@@ -88,6 +93,7 @@ class Snapshot:
             joined.pack()
 
     def clear(self) -> None:
+        self.tower = self._live_tower
         for users in self._users.values():
             for module, key in users:
                 module._parameters[key] = None

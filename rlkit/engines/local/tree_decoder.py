@@ -30,11 +30,12 @@ _STEPS_PER_WAIT = 16
 
 @dataclass(eq=False)
 class _Prefix:
-    """The start of a prompt, which the rows of a group share."""
+    """The start of a prompt, which the rows of a group share. Its pictures add ``shift`` to later RoPE positions."""
 
     tokens: Ids
     version: int
     content: Tensor | None = None
+    shift: int = 0
 
 
 @dataclass(eq=False)
@@ -48,6 +49,7 @@ class _Row:
     context: Ids
     prefix: _Prefix
     history: Hashable
+    shift: int = 0
 
     @property
     def tail(self) -> int:
@@ -73,6 +75,8 @@ class TreeDecoder:
         self._version: int | None = None
 
     def check(self, request: Request) -> None:
+        if request.media and request.media[-1].stop == len(request.prompt):
+            raise InputError("A prompt cannot end with a picture. Put text after it, as chat templates do.")
         needed = bucket(len(request.prompt)) + bucket(request.max_tokens)
         if needed > self.capacity:
             raise InputError(
@@ -157,6 +161,7 @@ class TreeDecoder:
         alike: dict[bytes, list[_Row]] = {}
         for row in admitted:
             if row.prefix.content is not None and not row.tail:
+                row.shift = row.prefix.shift
                 self.rows.append(row, row.prefix.content[:0])
             else:
                 alike.setdefault(row.context.tobytes(), []).append(row)
@@ -167,10 +172,14 @@ class TreeDecoder:
             while todo and room > 0:
                 chunk.append(todo.pop())
                 room -= len(chunk[-1][0].context) - self.cache.match(chunk[-1][0].context)[1]
-            contents = prefill(self.snapshot, self.shape, self.cache, [rows[0].context for rows in chunk])
+            inputs = [rows[0].stream.request.input.head(len(rows[0].context)) for rows in chunk]
+            encoded = self.snapshot.tower.encode(medium for prompt in inputs for medium in prompt.media)
+            contents = prefill(self.snapshot, self.shape, self.cache, inputs, encoded)
             for rows, content in zip(chunk, contents, strict=True):
                 for row in rows:
-                    split = len(row.prefix.tokens)
+                    split, media = len(row.prefix.tokens), row.stream.request.media
+                    row.shift = sum(encoded[medium.digest].shift for medium in media)
+                    row.prefix.shift = sum(encoded[medium.digest].shift for medium in media if medium.start < split)
                     if row.prefix.content is None:
                         row.prefix.content = content[:split].clone() if split < len(content) else content
                         self.prefixes.append(row.prefix, row.prefix.content)
@@ -216,7 +225,7 @@ class TreeDecoder:
         for slot, row in enumerate(self.rows.owners):
             lines[row.prefix].append(slot)
             ids, tail = row.stream.generation.ids or row.stream.request.prompt, row.tail
-            table[:3, slot] = ids[-1], len(row.prefix.tokens) + tail, tail
+            table[:, slot] = ids[-1], len(row.prefix.tokens) + tail, tail, 0
         cells = max(map(len, lines.values()))
         # A graph per count of rows is enough: the other two sizes follow from it.
         self._cells = cells = max(cells, self._cells if self._graphs else 0)

@@ -15,13 +15,18 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlkit.chat import Processor
+from rlkit.data import row_media
 from rlkit.errors import InputError
+from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import IMPLEMENTATION, Attention
 from rlkit.models.forward.fused import fuse
 from rlkit.models.forward.probe import cache_shape, why_no_tree
 from rlkit.models.forward.tree import Ids, PrefixTree
-from rlkit.models.forward.tree_attention import TreeAttention
 from rlkit.models.forward.trunk import Trunk
+from rlkit.models.vision.plain import plain_arguments
+from rlkit.models.vision.tower import Encoded, Tower
+from rlkit.models.vision.tree import tree_attention
 from rlkit.models.weights.view import Weights
 
 logger = logging.getLogger(__name__)
@@ -54,10 +59,13 @@ class Backbone:
     Args:
         body: A model without its head (``model.base_model``).
         weights: Those of the whole model, with the format of matrix products.
+        processor: For a model that takes pictures.
         plain: A reason to keep to the plain path: padded rows through the unchanged model.
 
     Attributes:
         fast: Whether rows are laid out as a prefix tree.
+        fast_pictures: Whether that also holds for rows with pictures.
+        tower: Gives the features of pictures.
         cache_shape: What the layers keep of each token, if that can be kept from one pass for another.
         takes_trunks: Whether a learner's passes may share a prefix.
         accumulating: Whether ``accumulate`` is open, so that gradients go nowhere but to the weights' ``grad``.
@@ -66,12 +74,18 @@ class Backbone:
         vocabulary: How many tokens the model can read.
     """
 
-    def __init__(self, body: Any, weights: Weights, plain: str | None = None) -> None:
+    def __init__(
+        self, body: Any, weights: Weights, processor: Processor | None = None, plain: str | None = None
+    ) -> None:
         self.body, self.weights, self.dtype = body, weights, weights.dtype
+        self.tower = Tower(body, weights, processor)
         plain = plain or why_no_tree(body, weights.model)
         self.fast = plain is None
         if plain:
             logger.warning("%s takes the plain path, which is slower: %s.", type(body).__name__, plain)
+        elif processor and (plain := self.tower.why_no_tree()):
+            logger.warning("Pictures take the plain path in %s, which is slower: %s.", type(body).__name__, plain)
+        self.fast_pictures = plain is None
         self.cache_shape = cache_shape(body, weights.model) if self.fast else None
         self.takes_trunks = self.cache_shape is not None
         self.accumulating = False
@@ -80,6 +94,14 @@ class Backbone:
         self.rope_limit = _rope_limit(config)
         self.context_length: int | None = self.rope_limit or getattr(config, "max_position_embeddings", None)
         self.vocabulary = body.get_input_embeddings().weight.shape[0]
+
+    def takes_tree(self, batch: TensorDict) -> bool:
+        """Whether ``fast`` holds for these rows, with their pictures."""
+        return self.fast and (self.fast_pictures or not any(row_media(batch)))
+
+    def holding_pictures(self) -> contextlib.AbstractContextManager[None]:
+        """``Tower.holding``, unless each pass must have its whole graph."""
+        return self.tower.holding() if self.takes_trunks else contextlib.nullcontext()
 
     def read(self, batch: TensorDict, *, to_end: bool = False, **options: Any) -> States:
         """Compute what predicts the sampled tokens or, with ``to_end``, every token. ``options`` go to the model."""
@@ -92,11 +114,13 @@ class Backbone:
         alone = self.rope_limit is not None and lengths.max() > self.rope_limit
         if not (to_end or alone):
             lengths = needed_lengths(batch)
-        rows = [row[:length] for row, length in zip(ids, lengths, strict=True)]
+        rows = [ModelInput(*row).head(n) for *row, n in zip(ids, row_media(batch), lengths, strict=True)]
+        if media := [medium for row in rows for medium in self.tower.checked(row).media]:
+            alone = alone or not self.fast_pictures
         device = self.body.device
         with self.weights.kept(), torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.fast and not alone:
-                hidden, outputs, index = self._tree(rows, options)
+                hidden, outputs, index = self._tree(rows, self.tower.encode(media), options)
             else:
                 outputs, index = self._plain([[row] for row in rows] if alone else [rows], options)
                 hidden = [output[0].flatten(0, 1) for output in outputs]
@@ -121,29 +145,35 @@ class Backbone:
             if trunk is not None:
                 trunk.release()
 
-    def _tree(self, rows: list[Ids], options: dict[str, Any]) -> tuple[list[Tensor], list[Any], Ids]:
+    def _tree(
+        self, inputs: list[ModelInput], encoded: Encoded, options: dict[str, Any]
+    ) -> tuple[list[Tensor], list[Any], Ids]:
         adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)
         model = self.weights.trainable_view(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
 
         def run(tree: PrefixTree, wrap: Callable[[Attention], Attention] = lambda attention: attention) -> Any:
-            attention = TreeAttention(tree, self.body.device, self.dtype)
+            attention = tree_attention(tree, self.body.device, self.dtype, model, inputs, encoded)
             return model(**attention.inputs() | {"rlkit_attention": wrap(attention)}, use_cache=False, **options)
 
+        rows = [row.key for row in inputs]
         # Options ask for outputs at every node.
         if (trunk := self._trunk) is None or options or not trunk.leads_to(rows):
             output = run(tree := PrefixTree(rows))
-            return [output[0][0]], [output], tree.index
+            hidden = Trunk.guarded(output[0][0]) if encoded and self.tower.defers_backward else output[0][0]
+            return [hidden], [output], tree.index
         shared = trunk.states(run)
         output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before)
         return [shared, trunk.guarded(output[0][0])], [output], tree.index
 
-    def _plain(self, calls: Sequence[Sequence[Ids]], options: dict[str, Any]) -> tuple[list[Any], Ids]:
+    def _plain(self, calls: Sequence[Sequence[ModelInput]], options: dict[str, Any]) -> tuple[list[Any], Ids]:
         outputs, index, nodes = [], [], 0
         for rows in calls:
             # Padding on the right cannot reach a causal model's real tokens, so it needs no mask.
-            ids = pad_sequence([torch.from_numpy(row) for row in rows], batch_first=True).to(self.body.device)
-            outputs.append(self.weights.trainable_view(self.body)(input_ids=ids, use_cache=False, **options))
-            index += [nodes + i * ids.shape[1] + torch.arange(len(row)) for i, row in enumerate(rows)]
+            ids = pad_sequence([torch.as_tensor(row.ids) for row in rows], batch_first=True).to(self.body.device)
+            model = self.weights.trainable_view(self.body)
+            with plain_arguments(model, self.tower.processor, rows[0], ids) as given:
+                outputs.append(model(**given, use_cache=False, **options))
+            index += [nodes + i * ids.shape[1] + torch.arange(len(row.ids)) for i, row in enumerate(rows)]
             nodes += ids.numel()
         return outputs, pad_sequence(index, batch_first=True).numpy()
 

@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit.data import trim
+from rlkit.data.media import row_keys
 from rlkit.models.forward.backbone import Backbone, needed_lengths
 from rlkit.models.forward.tree import Ids, common_prefix
 from rlkit.models.machine import total_memory
@@ -26,7 +27,7 @@ class MicroBatch(NamedTuple):
     Attributes:
         rows: Its row numbers; ``None`` for a pass that only keeps a rank in step with the others.
         batch: Those rows, without needless padding.
-        trunk: A prefix of all its rows that its neighbours with the same one can compute once between them.
+        trunk: A prefix of all its rows' keys that its neighbours with the same one can compute once between them.
     """
 
     rows: Tensor | None
@@ -44,8 +45,10 @@ def micro_batches(
     """The passes that ``plan_micro_batches`` makes of a batch; with ``trunks``, those that ``plan_trunks`` finds."""
     if not len(batch):
         return
+    shared = backbone.takes_tree(batch)
+    trunks = trunks and shared
     budget = token_budget or default_token_budget(backbone, batch, trunks)
-    plans = plan_micro_batches(batch, budget, unit=unit, shared=backbone.fast)
+    plans = plan_micro_batches(batch, budget, unit=unit, shared=shared)
     prefixes = plan_trunks(batch, plans, budget) if trunks else [()] * len(plans)
     for plan, prefix in zip(plans, prefixes, strict=True):
         rows = torch.tensor(plan)
@@ -81,8 +84,7 @@ def plan_micro_batches(
         unit: Rows with the same value of this key stay together. Without one, any rows may part.
         shared: Whether a common prefix counts once. If not, padding counts.
     """
-    ids = batch["tokens", "id"].cpu().numpy()
-    rows = [row[:length] for row, length in zip(ids, batch["length"].tolist(), strict=True)]
+    rows = [row[:length] for row, length in zip(row_keys(batch), batch["length"].tolist(), strict=True)]
     members: dict[int, list[int]] = {}
     keys = batch[unit].tolist() if unit else range(len(rows))
     for i in sorted(range(len(rows)), key=lambda i: rows[i].tobytes() if shared else len(rows[i])):
@@ -118,10 +120,13 @@ def _cut_padded(units: list[list[Ids]], budget: int) -> Iterator[int]:
 
 def plan_trunks(batch: TensorDict, plans: list[list[int]], token_budget: int) -> list[tuple[int, ...]]:
     """For each micro-batch, the prefix that it shares with its neighbours, if that saves more than a pass costs."""
-    ids, lengths = batch["tokens", "id"].cpu().numpy(), needed_lengths(batch) - 1
+    ids, lengths = row_keys(batch), needed_lengths(batch) - 1
     sections: list[tuple[Ids, int]] = []
     for plan in plans:
-        own = ids[plan[0], : min(common_prefix(ids[plan[0]], ids[i, : lengths[i]]) for i in plan)]
+        first = ids[plan[0]]
+        own = first[: min(common_prefix(first, ids[i, : lengths[i]]) for i in plan)]
+        if len(own) and own[-1] == first[len(own)] < 0:  # A picture is never cut: its tokens may see ahead.
+            own = own[: (own == own[-1]).argmax()]
         prefix, count = sections[-1] if sections else (own[:0], 1)
         common = common_prefix(prefix, own)
         if common * count > len(prefix) * (count - 1) and common > len(own) // 2:

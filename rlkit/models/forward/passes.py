@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlkit.data import trim
+from rlkit.data import row_media, trim
 from rlkit.distributed import ranks
 from rlkit.distributed.dealing import own_rows
 from rlkit.distributed.sharding import add_over_ranks, is_sharded
 from rlkit.errors import InputError
 from rlkit.models.forward.backbone import Backbone
 from rlkit.models.forward.micro_batches import MicroBatch, micro_batches
+
+Work = Callable[[Tensor | None, TensorDict], None]
 
 
 def own_passes(
@@ -36,6 +39,8 @@ def own_passes(
         return
     if backbone.rope_limit and batch["length"].max() > backbone.rope_limit:  # Each row would be a pass of its own.
         raise InputError(f"On several ranks, this model's rows may have at most {backbone.rope_limit} tokens.")
+    if any(row_media(batch)) and not backbone.takes_tree(batch):
+        raise InputError("This model reads pictures on the plain path, a row at a time. That needs a single rank.")
     own = own_rows(batch, unit or "episode")
     passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
     missing = max(ranks.gather(len(passes))) - len(passes)
@@ -45,7 +50,7 @@ def own_passes(
 
 
 def for_each_pass(
-    work: Callable[[Tensor | None, TensorDict], None],
+    work: Work,
     batch: TensorDict,
     backbones: Sequence[Backbone],
     token_budget: int | None = None,
@@ -62,17 +67,34 @@ def for_each_pass(
     with contextlib.ExitStack() as rounded:
         for backbone in backbones:
             rounded.enter_context(backbone.weights.kept())
+            rounded.enter_context(backbone.holding_pictures())
         for learning in (True, False):
             if not len(numbers := (learns == learning).nonzero()[:, 0]):
                 continue
             chosen = batch if len(numbers) == len(batch) else batch[numbers]
-            passes = own_passes(chosen, backbones[0], token_budget, unit, learning)
-            for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
-                with torch.set_grad_enabled(learning and torch.is_grad_enabled()), contextlib.ExitStack() as stack:
-                    for backbone in backbones:
-                        stack.enter_context(backbone.accumulate(trunk))
-                    for rows, part, _ in alike:
-                        work(None if rows is None else numbers[rows], part)
+            with torch.set_grad_enabled(learning and torch.is_grad_enabled()), contextlib.ExitStack() as stack:
+                for backbone in backbones:
+                    stack.enter_context(backbone.holding_pictures())
+                _run(work, list(own_passes(chosen, backbones[0], token_budget, unit, learning)), numbers, backbones)
+
+
+def _run(work: Work, passes: list[MicroBatch], numbers: Tensor, backbones: Sequence[Backbone]) -> None:
+    """A trunk's backward pass follows its last micro-batch. A trained vision tower's follows a picture's last trunk."""
+
+    def pictures(some: Sequence[MicroBatch]) -> Counter[bytes]:
+        return Counter(medium.digest for one in some for media in row_media(one.batch) for medium in media)
+
+    needed = pictures(passes)
+    for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
+        for section in [list(alike)] if trunk else [[one] for one in alike]:
+            with contextlib.ExitStack() as stack:
+                for backbone in backbones:
+                    stack.enter_context(backbone.accumulate(trunk))
+                for rows, part, _ in section:
+                    work(None if rows is None else numbers[rows], part)
+            needed -= pictures(section)
+            for backbone in backbones:
+                backbone.tower.finish(needed)
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""How pictures reach a vision-language model."""
