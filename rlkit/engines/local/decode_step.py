@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rlkit.engines.local.row_paths import RowPaths
 from rlkit.engines.local.sampler import draw
 from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
@@ -85,9 +86,17 @@ def decode_step(
             add_sinks(out, torch.logaddexp(lse, other_lse), layer.sinks.view(heads, -1))
         return out.reshape(1, count, -1, out.shape[3])
 
+    paths = RowPaths(prefixes, tails, sum(widths) - 1, inputs.rows, cells, copies)
+
     def run(token: Tensor, position: Tensor, attention: Attention) -> Tensor:
         body = snapshot.model.base_model
-        hidden = body(input_ids=token[None], position_ids=position[None], rlkit_attention=attention, use_cache=False)[0]
+        hidden = body(
+            input_ids=token[None],
+            position_ids=position[None],
+            rlkit_attention=attention,
+            rlkit_paths=paths,
+            use_cache=False,
+        )[0]
         return snapshot.logits(hidden[0])
 
     if copies is None:

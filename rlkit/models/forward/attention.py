@@ -2,7 +2,7 @@
 
 A model whose config names ``IMPLEMENTATION`` builds no mask, and hands its queries, keys and values to the
 callable that was passed to ``forward`` as ``rlkit_attention``. As an argument, that callable is replayed by
-activation checkpointing.
+activation checkpointing. ``sparse_attention.py`` passes ``None`` for it, and the module's own mask applies.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -69,14 +70,14 @@ def _dispatch(
     v: Tensor,
     mask: Tensor | None,
     *,
-    rlkit_attention: Attention,
+    rlkit_attention: Attention | None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, value in others.items() if isinstance(value, Tensor) and value.is_floating_point()]
-    if unknown or mask is not None:
+    if unknown or (mask is not None and rlkit_attention is not None):
         raise NotImplementedError(f"its attention has {', '.join(unknown) or 'a form of its own'}")
     # Some models pass their window only through the mask, so it is read from the config.
     config: Any = module.config
@@ -85,7 +86,21 @@ def _dispatch(
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
     chunk = config.attention_chunk_size if kind == "chunked_attention" else None
     layer = Layer(number, q.shape[-1] ** -0.5 if scaling is None else scaling, window or None, softcap, chunk, s_aux)
-    return rlkit_attention(q, k, v, layer), None
+    return _by_mask(q, k, v, layer, mask) if rlkit_attention is None else rlkit_attention(q, k, v, layer), None
+
+
+def _by_mask(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
+    """For a batch of whole sequences, whose module has said in ``bias`` ``[B, 1 or H, Q, S]`` what each query sees."""
+    if bias is None or layer.softcap is not None:
+        raise NotImplementedError("its sparse attention has a form of its own")
+    if layer.sinks is not None:
+        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+        sinks = layer.sinks.view(-1, 1, 1).expand(*q.shape[:3], 1)
+        bias = torch.cat([bias.expand(*q.shape[:3], -1), sinks], 3)
+    # A kv head's queries as one matrix, so that its keys are read once.
+    heads, bias = (len(k), k.shape[1], -1), bias.to(q.dtype).expand(*q.shape[:3], -1)
+    parts = q.reshape(*heads, q.shape[3]), k.to(q.dtype), v.to(q.dtype), bias.reshape(*heads, k.shape[2])
+    return F.scaled_dot_product_attention(*parts, scale=layer.scale).reshape(*q.shape[:3], -1).transpose(1, 2)
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkit.models.forward import experts, kernels, operations
 from rlkit.models.forward.recurrence import with_recurrence
+from rlkit.models.forward.sparse_attention import with_paths
 from rlkit.models.forward.stock import is_like, is_rms_norm, is_swiglu, with_fast_rotary
 
 
@@ -45,7 +46,7 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
         module.forward = functools.partial(experts.forward, module, dtype, accumulating)
     elif experts.is_llama4_block(module):
         module.forward = experts.llama4_forward(module)
-    elif forward := with_recurrence(module) or with_fast_rotary(module):
+    elif forward := with_recurrence(module) or with_paths(module) or with_fast_rotary(module):
         module.forward = forward
     elif accumulating and _is_plain_table(module) and operations.can_add_in_place(weights.get("weight")):
         module.forward = lambda ids: operations.Embedding.apply(ids, weights["weight"], module.padding_idx)

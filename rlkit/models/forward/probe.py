@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rlkit.models.forward.attention import IMPLEMENTATION, Layer
 from rlkit.models.forward.cache_shape import CacheShape, Name
 from rlkit.models.forward.head import Head
+from rlkit.models.forward.sparse_attention import with_paths
 from rlkit.models.forward.tree import PrefixTree
 from rlkit.models.forward.tree_attention import TreeAttention
 from rlkit.models.weights.view import Weights
@@ -33,7 +34,7 @@ def why_no_tree(body: Any, model: Any) -> str | None:
         return f"it has {', '.join(sorted(kinds)) or 'convolution'} layers"
     tree = PrefixTree(list(_ROWS))
     try:
-        fast = _with_short_limits(_in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION))
+        fast = _with_short_limits(_fast(model, body))
         got = fast(**TreeAttention(tree, body.device, torch.float32).inputs(), use_cache=False).last_hidden_state
         plain = _with_short_limits(_in_float32(model, body, _attn_implementation_internal="eager"))
         expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False).last_hidden_state
@@ -53,9 +54,9 @@ def cache_shape(body: Any, model: Any) -> CacheShape | None:
         seen.extend(zip(layer.names, (k, v), strict=True))
         return v.new_zeros(1, 1, q.shape[1], v.shape[3])
 
-    zero = torch.zeros(1, 1, dtype=torch.int64, device=body.device)
-    fast = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
-    fast(input_ids=zero, position_ids=zero, rlkit_attention=record, use_cache=False)
+    attention = TreeAttention(PrefixTree([_ROWS[0, :1]]), body.device, torch.float32)
+    attention.paths.keep = lambda name, x: seen.append((name, x))
+    _fast(model, body)(**attention.inputs() | {"rlkit_attention": record}, use_cache=False)
     return CacheShape(dict(seen)) if len(dict(seen)) == len(seen) else None
 
 
@@ -83,6 +84,14 @@ def find_head(model: Any) -> Head | None:
 
 def _in_float32(model: Any, part: Any, **settings: Any) -> Any:
     return Weights(model, torch.float32).view(part, **settings)
+
+
+def _fast(model: Any, body: Any) -> Any:
+    view = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
+    for module in view.modules():
+        if forward := with_paths(module):
+            module.forward = forward
+    return view
 
 
 def _with_short_limits(view: Any) -> Any:

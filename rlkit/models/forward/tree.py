@@ -82,6 +82,11 @@ class PrefixTree:
         self.tokens = np.concatenate([sequences[run.row][run.known :] for run in self.runs])
 
     @functools.cached_property
+    def places(self) -> Ids:
+        """Each node's place, if the known nodes stand first and the queries after them."""
+        return np.concatenate([np.setdiff1d(np.arange(len(self.positions)), self.queries), self.queries]).argsort()
+
+    @functools.cached_property
     def blocks(self) -> list[Block]:
         """Rectangles that pair each query with each of its ancestors once. The causal ones come first.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlkit.models.forward import kernels
 from rlkit.models.forward.attention import MASKED, Layer, add_sinks, attend, attend_backward, merge, sinks_gradient
 from rlkit.models.forward.path_attention import ByPath, Call, plan_calls
+from rlkit.models.forward.paths import TreePaths
 from rlkit.models.forward.tree import Block, PrefixTree
 
 _TILE = 1024
@@ -29,13 +30,19 @@ class TreeAttention:
         self.tree, self.device, self.dtype = tree, device, dtype
         self.key_positions = torch.from_numpy(tree.positions).to(device)
         self.positions = torch.from_numpy(tree.positions[tree.queries]).to(device)
+        self.paths = TreePaths(tree, self.positions)
         self._calls: dict[tuple[int | None, ...], list[Call]] = {}
         self._tiles: dict[tuple[int | None, ...], list[tuple[Block, bool]]] = {}
 
     def inputs(self) -> dict[str, Any]:
         """The arguments of the model's ``forward``."""
         ids = torch.from_numpy(self.tree.tokens).to(self.device)
-        return {"input_ids": ids[None], "position_ids": self.positions[None], "rlkit_attention": self}
+        return {
+            "input_ids": ids[None],
+            "position_ids": self.positions[None],
+            "rlkit_attention": self,
+            "rlkit_paths": self.paths,
+        }
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         size = v.shape[3]

@@ -12,6 +12,7 @@ from rlkit.models.forward import kernels
 from rlkit.models.forward.attention import Attention, Layer
 from rlkit.models.forward.cache_shape import Name
 from rlkit.models.forward.tree import Ids, PrefixTree, common_prefix
+from rlkit.models.forward.tree_attention import TreeAttention
 
 
 class PartialGradient(RuntimeError):
@@ -36,16 +37,21 @@ class Trunk:
             return False
         return all(common_prefix(self.tokens, row[:-1]) == len(self.tokens) for row in rows)
 
-    def states(self, run: Callable[[PrefixTree, Callable[[Attention], Attention]], Any]) -> Tensor:
+    def states(self, run: Callable[[PrefixTree, Callable[[TreeAttention], Attention]], Any]) -> Tensor:
         """``[tokens, H]``. The first time, ``run`` computes a tree, its attention wrapped by the given function."""
         if not self._copies:
 
-            def recording(attention: Attention) -> Attention:
+            def keep(name: Name, x: Tensor) -> None:
+                if not self._copies:  # Activation checkpointing calls this again, later.
+                    self._kept[name] = x
+
+            def recording(attention: TreeAttention) -> Attention:
                 def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-                    if not self._copies:  # Activation checkpointing calls this again, later.
-                        self._kept.update(zip(layer.names, (k, v), strict=True))
+                    keep(layer.names[0], k)
+                    keep(layer.names[1], v)
                     return attention(q, k, v, layer)
 
+                attention.paths.keep = keep
                 return attend
 
             hidden = run(PrefixTree([self.tokens]), recording)[0][0]
@@ -56,13 +62,17 @@ class Trunk:
     def _copy(self, computed: Tensor) -> Tensor:
         return self._copies[id(computed)].to(computed.dtype)
 
-    def before(self, attention: Attention) -> Attention:
+    def before(self, attention: TreeAttention) -> Attention:
         """``attention``, with the prefix's keys and values before those that it is given."""
 
+        def known(name: Name) -> Tensor:
+            return self._copy(self._kept[name])
+
         def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-            keys, values = (self._copy(self._kept[name]) for name in layer.names)
+            keys, values = map(known, layer.names)
             return attention(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), layer)
 
+        attention.paths.known = known
         return attend
 
     @staticmethod
