@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import base64
+import copy
 import hashlib
 import io
 import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,13 +81,8 @@ class Picture:
     @classmethod
     def read(cls, value: Any, folder: str | os.PathLike[str] = "") -> Picture:
         """As ``of``, but also from a path, which may be relative to ``folder``. For your own data only."""
-        if (path := path_of(value)) is None:
+        if (file := file_of(value, folder)) is None:
             return cls.of(value)
-        if path.startswith(("http://", "https://")):
-            raise InputError(f"the picture {path:.200} is a URL, which is not fetched. Download it, and give its path.")
-        file = Path(folder, os.path.expanduser(path.removeprefix("file://")))
-        if not os.path.isfile(file):
-            raise InputError(f"the picture {file!s:.200} does not exist.")
         try:
             with file.open("rb") as stream:
                 return cls(stream.read(min(file.stat().st_size, MOST_BYTES + 1)))
@@ -143,6 +139,32 @@ def is_picture_file(data: bytes) -> bool:
     except Exception:
         return False
     return True
+
+
+def file_of(value: Any, folder: str | os.PathLike[str]) -> Path | None:
+    """The file that a picture is given by, if by any. Raises unless it exists."""
+    if (path := path_of(value)) is None:
+        return None
+    if path.startswith(("http://", "https://")):
+        raise InputError(f"the picture {path:.200} is a URL, which is not fetched. Download it, and give its path.")
+    file = Path(folder, os.path.expanduser(path.removeprefix("file://")))
+    if not os.path.isfile(file):
+        raise InputError(f"the picture {file!s:.200} does not exist.")
+    return file
+
+
+def as_pil(value: Any) -> Any:
+    """A deep copy with a PIL image for each ``Picture``, for code that was written for ``datasets``."""
+    pictures = set(_inside(value)) if _alive else ()
+    return copy.deepcopy(value, {id(picture): picture.pil() for picture in pictures})
+
+
+def _inside(value: Any) -> Iterator[Picture]:
+    if isinstance(value, Picture):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _inside(item)
 
 
 def path_of(value: Any) -> str | None:

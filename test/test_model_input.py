@@ -40,8 +40,11 @@ def test_the_tree_the_cache_and_the_router_keep_two_pictures_apart():
     assert [router(CAT, [0, 1]), router(DOG, [1, 0]), router(CAT.extended([7]), [1, 0])] == [0, 1, 0]
 
 
-def test_media_reach_neither_an_engine_nor_a_batch():
+def test_an_engine_of_a_text_model_refuses_media():
     with pytest.raises(InputError, match="no image processor"):
         LocalEngine(tiny_policy()).add(Request(CAT.ids, 1, media=CAT.media))
-    with pytest.raises(InputError, match="Only text"):
-        to_rows(Trace(Task(0, None), calls=[Call(CAT, Generation([1]))]))
+
+
+def test_calls_with_different_pictures_are_different_rows():
+    calls = [Call(x, Generation([1])) for x in (CAT, DOG.extended([1, 2]), CAT.extended([1, 2]))]
+    assert [row["input_media"] for row in to_rows(Trace(Task(0, None), calls=calls))] == [CAT.media, DOG.media]

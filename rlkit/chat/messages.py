@@ -86,9 +86,14 @@ def as_content(pieces: Sequence[str | Picture]) -> str | list[dict[str, Any]]:
 
 def with_pictures(prompt: Any) -> Any:
     """A prompt in which the messages that have pictures are in the standard form. The rest stays as it is."""
-    if isinstance(prompt, str) or not any(map(_has_picture, prompt)):
+    if isinstance(prompt, str) or not has_pictures(prompt):
         return prompt
     return [standard(message) if _has_picture(message) else message for message in prompt]
+
+
+def has_pictures(messages: Sequence[Any]) -> bool:
+    """In any form, or a place for one."""
+    return any(map(_has_picture, messages))
 
 
 def _has_picture(message: Any) -> bool:

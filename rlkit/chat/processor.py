@@ -9,11 +9,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from cachetools import LRUCache
 from PIL import ImageOps
 from PIL.Image import Image
-from torch import Tensor
 
 from rlkit.errors import InputError
 from rlkit.model_input import Media, ModelInput
@@ -31,7 +29,7 @@ class Expansion(NamedTuple):
 
     text: str
     ids: list[int]
-    token_types: dict[str, Tensor]
+    token_types: dict[str, Any]
 
 
 class Processor:
@@ -91,7 +89,7 @@ class Processor:
         inputs = dict(self._processed([medium.data for medium in row.media]))
         del inputs["input_ids"]
         for key in inputs.keys() & _TOKEN_TYPES:
-            inputs[key] = torch.zeros(1, len(row.ids), dtype=torch.int64)
+            inputs[key] = inputs[key].new_zeros(1, len(row.ids))
         for medium in row.media:
             for key, values in self.expansion(medium.data).token_types.items():
                 inputs[key][0, medium.start : medium.stop] = values
@@ -170,4 +168,4 @@ def _within(images: Any, max_pixels: int | None) -> dict[str, Any]:
 
 
 def _bytes(tensors: Mapping[str, Any]) -> int:
-    return sum(value.nbytes for value in tensors.values() if isinstance(value, Tensor))
+    return sum(getattr(value, "nbytes", 0) for value in tensors.values())

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 
 from rlkit.chat import Renderer, as_messages
 from rlkit.data import from_rows
+from rlkit.data.media import input_row
 from rlkit.episodes import Session, Trace, to_rows
 from rlkit.errors import InputError, expect
 from rlkit.tasks import Message, Prompt
@@ -33,7 +34,7 @@ class ConversationCollector:
 
     Args:
         conversations: The data.
-        tokenizer: Its own chat template is used.
+        tokenizer: Its own chat template is used. For pictures, pass ``policy.processor`` in its place.
         prompts_per_step: Conversations, or pairs, in a batch.
         max_length: One with a longer row is skipped and counted, and the next takes its place.
         whole_texts: For a reward model: each side is one row, as ``rlkit.rewards.RewardModel`` will read it.
@@ -55,7 +56,7 @@ class ConversationCollector:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         expect(conversations, "pairs", "rlkit.Conversations(data)")
-        expect(tokenizer, "encode", "a tokenizer such as policy.tokenizer")
+        expect(getattr(tokenizer, "tokenizer", tokenizer), "encode", "a tokenizer such as policy.tokenizer")
         if prompts_per_step < 1 or (max_length is not None and max_length < 1):
             raise InputError(f"prompts_per_step and max_length must be above 0, not {prompts_per_step}, {max_length}.")
         if whole_texts and (system_prompt or raw_prompts or chat_template_kwargs):
@@ -64,7 +65,7 @@ class ConversationCollector:
         self.max_length, self.whole_texts = max_length, whole_texts
         self.system_prompt = system_prompt
         self._renderer = Renderer(tokenizer, raw_prompts, chat_template_kwargs)
-        self._raw_renderer = Renderer(tokenizer, raw=True)
+        self._raw_renderer = Renderer(self._renderer.processor or tokenizer, raw=True)
         self.metrics = {"prompts/skipped": 0.0}
         self._too_long = ""
         for example in conversations.examples:  # What the template cannot show stops the run now.
@@ -161,13 +162,13 @@ class ConversationCollector:
         """``sampled`` marks where the sides differ."""
         renderer = self._renderer
         texts = [
-            renderer.encode(one.prompt + completion, True)
+            renderer.input(one.prompt + completion, True)
             if isinstance(one.prompt, str) and isinstance(completion, str)
-            else renderer.encode(renderer.text([*as_messages(one.prompt), *_as_reply(completion)]))
+            else renderer.input(renderer.text([*as_messages(one.prompt), *_as_reply(completion)]))
             for completion in one.completions
         ]
-        start = max(1, len(os.path.commonprefix(texts)))  # type: ignore[arg-type]  # noqa: RUF071
-        return [[{"tokens": {"id": ids, "sampled": [i >= start for i in range(len(ids))]}}] for ids in texts]
+        start = max(1, len(os.path.commonprefix([text.key.tolist() for text in texts])))  # type: ignore[arg-type]  # noqa: RUF071
+        return [[input_row(text, start)] for text in texts]
 
 
 def _as_reply(completion: Prompt) -> list[Message]:

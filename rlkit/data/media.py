@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from tensordict import TensorDict
 
 from rlkit.data.batch import MEDIA, column
 from rlkit.model_input import Media, ModelInput
+
+
+def input_row(read: ModelInput, first_sampled: int) -> dict[str, Any]:
+    """For ``from_rows``: a row whose tokens from ``first_sampled`` on are ``sampled``."""
+    tokens = {"id": read.ids, "sampled": [i >= first_sampled for i in range(len(read.ids))]}
+    return {"tokens": tokens} | ({MEDIA: read.media} if read.media else {})
 
 
 def row_media(batch: TensorDict) -> list[tuple[Media, ...]]:

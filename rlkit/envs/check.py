@@ -8,9 +8,11 @@ import json
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 from rlkit import background
+from rlkit.chat.messages import with_pictures
 from rlkit.envs.env import Env, Step
 from rlkit.errors import InputError, missing_await
 from rlkit.tasks.messages import Message, prompt_fault
@@ -127,14 +129,14 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
         if fault := _message_fault(prompt):
             raise _Fault(f"reset() must return text or a list of messages with role and content. Its prompt {fault}.")
         _check_tools(getattr(env, "tools", None))
-        yield copy.deepcopy(prompt)
+        yield _comparable(prompt)
         for turn in turns:
             message = copy.deepcopy(turn)
             step = call(f"step() on the reply {turn.get('content')!r:.40}", env.step, message)
             if message != turn:
                 raise _Fault("step() changed the model's message, which is part of the record. Work on a copy.")
             _check_step(step)
-            yield copy.deepcopy(step)
+            yield replace(copy.deepcopy(step), messages=_comparable(step.messages or ()))
             if step.done:
                 break
         if hasattr(env, "on_episode_end"):
@@ -146,6 +148,13 @@ def _play(task: Task, turns: list[Message], timeout: float) -> Iterator[Any]:
         with contextlib.closing(worker):
             if hasattr(env, "close"):
                 call("close()", env.close)  # type: ignore[union-attr]
+
+
+def _comparable(messages: Any) -> Any:
+    try:
+        return copy.deepcopy(with_pictures(messages))
+    except InputError as error:
+        raise _Fault(f"In a message of the env, {error}") from None
 
 
 def _check_step(step: Any) -> None:

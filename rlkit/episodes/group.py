@@ -103,13 +103,18 @@ def _record(call: Call) -> dict[str, Any]:
 
 
 def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
+    # A text prompt stays text beside its pictures, so that rows with and without them look alike.
+    prompts = [t.task.text if t.task.text and t.prompt == t.task.prompt else t.prompt for t in traces]
     return {
+        "full_prompts": [trace.prompt for trace in traces],
         "messages": [trace.turns for trace in traces],
         "stop_reason": [trace.stop_reason for trace in traces],
         **{name: [value] * len(traces) for name, value in traces[0].task.row.items()},
-        "prompts": [trace.prompt for trace in traces],
+        "prompts": prompts,
         # As in TRL, a completion has the form of its prompt.
-        "completions": [trace.calls[-1].text if isinstance(trace.prompt, str) else trace.turns for trace in traces],
+        "completions": [
+            t.calls[-1].text if isinstance(x, str) else t.turns for t, x in zip(traces, prompts, strict=True)
+        ],
         "completion_ids": [trace.sampled_ids() for trace in traces],
     }
 

@@ -45,7 +45,9 @@ class EpisodeRunner:
     def __init__(self, engine: Engine, settings: RolloutSettings) -> None:
         expect_engine(engine)
         self.engine, self.settings = engine, settings
-        self.renderer = Renderer(engine.policy.tokenizer, settings.raw_prompts, settings.chat_template_kwargs)
+        self.renderer = Renderer(
+            engine.policy.processor or engine.policy.tokenizer, settings.raw_prompts, settings.chat_template_kwargs
+        )
         self.trainer_state = TrainerState()
         self.open = 0
         self._host = AgentHost()

@@ -15,7 +15,7 @@ import xxhash
 
 from rlkit.chat import Context, Message, Renderer, Tools, as_messages, split_reasoning
 from rlkit.chat.forcing import call_opening
-from rlkit.chat.messages import standard
+from rlkit.chat.messages import standard, with_pictures
 from rlkit.engines import Generation, Request
 from rlkit.episodes import awaitables
 from rlkit.episodes.length_check import surely_exceeds
@@ -172,6 +172,7 @@ class Session:
     def _render(self, prompt: Prompt, tools: Tools | None) -> tuple[list[Message], Context]:
         """``_context``, noted in the trace. The first prompt has a limit of its own."""
         trace, first = self.trace, not (self._recorded or self._turns_started)
+        prompt = with_pictures(prompt) if isinstance(prompt, list) else prompt
         limit = min(self.settings.max_prompt_length or math.inf, self.context_length - 1)
         if first and surely_exceeds(prompt, limit, self.renderer.tokenizer):
             trace.too_long = f"{trace.task.origin} has more tokens than the limit of {limit}"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.chat import Message
-from rlkit.data.batch import TOKEN_TYPES
+from rlkit.data.batch import MEDIA, TOKEN_TYPES
 from rlkit.engines import Generation
 from rlkit.model_input import ModelInput
 from rlkit.tasks import Prompt, Task
@@ -112,7 +112,6 @@ def to_rows(trace: Trace) -> list[dict[str, Any]]:
         if not call.trained:
             continue
         turn = call.turn or place
-        call.input.require_text()
         for chain in reversed(chains):
             last = chain[-1][1]
             if last.role == call.role and call.input.starts_with(last.input.extended(last.generation.ids)):
@@ -122,7 +121,9 @@ def to_rows(trace: Trace) -> list[dict[str, Any]]:
             chains.append([(turn, call)])
     rows = []
     for part, chain in enumerate(chains):
-        row = {"group": trace.task.id, "episode": trace.episode, "part": part, "reward": trace.reward}
+        row: dict[str, Any] = {"group": trace.task.id, "episode": trace.episode, "part": part, "reward": trace.reward}
+        if media := chain[-1][1].input.media:
+            row[MEDIA] = media
         rows.append(row | {"tokens": _tokens(chain)} | ({"role": role} if (role := chain[0][1].role) else {}))
     return rows
 

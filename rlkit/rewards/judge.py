@@ -6,10 +6,11 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit.errors import InputError, RunError, import_extra
+from rlkit.pictures import Picture, is_picture_part
 from rlkit.rewards.request_limit import request_limit
 from rlkit.rewards.text import Completion, message_text, replies, without_reasoning
 
@@ -33,6 +34,7 @@ class Judge:
         model: The judge's name at the endpoint.
         criteria: What a good response is.
         columns: Columns that the judge also sees, such as a reference answer.
+        pictures: Send it the pictures of the prompt and of ``columns``. Turn this off for a judge that takes only text.
         api_key_env: The environment variable that holds the key. Without it, no key is sent.
         scale: The judge's best score.
         timeout: Seconds per attempt.
@@ -50,6 +52,7 @@ class Judge:
         criteria: str = "The response is correct, complete and clear.",
         *,
         columns: Sequence[str] = (),
+        pictures: bool = True,
         api_key_env: str | None = None,
         scale: int = 10,
         timeout: float = 60.0,
@@ -69,32 +72,58 @@ class Judge:
         self.instructions = _INSTRUCTIONS.format(criteria=criteria, scale=scale)
         self.columns, self.scale, self.timeout, self.retries = columns, scale, timeout, retries
         self.request, self.max_concurrency, self.__name__ = request, max_concurrency, name
+        self.pictures = pictures
 
     async def __call__(
-        self, prompts: Sequence[Any], completions: Sequence[Completion], **kwargs: Any
+        self, prompts: Sequence[Any], completions: Sequence[Completion], full_prompts: Sequence[Any] = (), **kwargs: Any
     ) -> list[float | None]:
         if missing := [column for column in self.columns if column not in kwargs]:
             raise InputError(f'The judge is to see the column "{missing[0]}", which the data does not have.')
         cases = [
             {"prompt": _transcript(prompt), "response": reply}
             | ({"reference": {column: kwargs[column][i] for column in self.columns}} if self.columns else {})
-            for i, (prompt, reply) in enumerate(zip(prompts, replies(completions, prompts), strict=True))
+            for i, (prompt, reply) in enumerate(
+                zip(full_prompts or prompts, replies(completions, prompts), strict=True)
+            )
         ]
+        contents = await asyncio.to_thread(self._contents, cases)
         # Left to itself the client would send $OPENAI_API_KEY, to whatever endpoint this is.
         key = os.environ[self.api_key_env] if self.api_key_env else "none"
         async with import_extra("openai", "judge").AsyncOpenAI(
             base_url=self.base_url, api_key=key, timeout=self.timeout, max_retries=self.retries
         ) as client:
-            results = await asyncio.gather(*(self._grade(client, case) for case in cases), return_exceptions=True)
+            results = await asyncio.gather(*(self._grade(client, x) for x in contents), return_exceptions=True)
         failures = [result for result in results if isinstance(result, BaseException)]
         if failures and len(failures) == len(results):
             raise RunError(f"The judge {self.model} at {self.base_url} gave no score: {failures[0]}") from failures[0]
         return [None if isinstance(result, BaseException) else result for result in results]
 
-    async def _grade(self, client: Any, case: dict[str, Any]) -> float:
+    def _contents(self, cases: Sequence[dict[str, Any]]) -> list[Any]:
+        """Each case as JSON, in which its pictures are numbered, and then those pictures."""
+        urls: dict[int, str] = {}
+
+        def content(case: dict[str, Any]) -> Any:
+            shown: dict[str, int] = {}
+
+            def as_text(value: Any) -> str:
+                if not is_picture_part(value):
+                    return str(value)
+                if not self.pictures:
+                    return "[a picture, which you are not shown]"
+                if id(value) not in urls:
+                    urls[id(value)] = Picture.of(value).data_url()
+                return f"[picture {shown.setdefault(urls[id(value)], len(shown) + 1)}]"
+
+            text = json.dumps(case, ensure_ascii=False, default=as_text)
+            parts = [{"type": "image_url", "image_url": {"url": url}} for url in shown]
+            return [{"type": "text", "text": text}, *parts] if parts else text
+
+        return list(map(content, cases))
+
+    async def _grade(self, client: Any, content: Any) -> float:
         messages = [
             {"role": "system", "content": self.instructions},
-            {"role": "user", "content": json.dumps(case, ensure_ascii=False, default=str)},
+            {"role": "user", "content": content},
         ]
         choice = (await self._ask(client, messages)).choices[0]
         verdict = without_reasoning(choice.message.content or "")[-200:]
@@ -104,7 +133,7 @@ class Judge:
             raise ValueError(f"its verdict does not end in a score from 0 to {self.scale}: {verdict!r}")
         return float(score[1]) / self.scale
 
-    async def _ask(self, client: Any, messages: list[dict[str, str]]) -> Any:
+    async def _ask(self, client: Any, messages: list[dict[str, Any]]) -> Any:
         """The client retries. A request that is still turned away, while others are answered, queues again."""
         openai, limit = import_extra("openai", "judge"), request_limit(self.base_url, self.max_concurrency)
         while True:
@@ -128,4 +157,12 @@ class Judge:
 
 
 def _transcript(prompt: Any) -> Any:
-    return [{"role": m["role"], "content": message_text(m)} for m in prompt] if isinstance(prompt, list) else prompt
+    return [{"role": m["role"], "content": _shown(m)} for m in prompt] if isinstance(prompt, list) else prompt
+
+
+def _shown(message: Mapping[str, Any]) -> Any:
+    """Its text or, if it has pictures, its texts and pictures in order."""
+    parts = message.get("content")
+    if isinstance(parts, list) and any(map(is_picture_part, parts)):
+        return [part["image"] if "image" in part else part["text"] for part in parts]
+    return message_text(message)

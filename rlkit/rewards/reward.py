@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,11 +9,12 @@ from typing import Any
 
 from rlkit import background
 from rlkit.errors import InputError
+from rlkit.pictures import as_pil
 
 RewardFunction = Callable[..., Any]
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_ON_REQUEST = ("messages", "stop_reason")
+_ON_REQUEST = ("messages", "stop_reason", "full_prompts")
 """Given only to a reward that names them, so that ``**kwargs`` holds what it holds in TRL."""
 
 
@@ -50,7 +50,7 @@ class Reward:
                 )
 
     def select(self, arguments: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
-        """The arguments that it takes. Lists are copies, so that a reward cannot edit the batch."""
+        """The arguments that it takes. Lists are copies with PIL images, so that a reward cannot edit the batch."""
         return {
             name: _copy(name, value)
             for name, value in arguments.items()
@@ -105,4 +105,4 @@ def _sequence(value: Any) -> Any:
 def _copy(name: str, value: Any) -> Any:
     if name == "completion_ids":  # deepcopy would visit every id.
         return [list(ids) for ids in value]
-    return copy.deepcopy(value) if isinstance(value, list) else value
+    return as_pil(value) if isinstance(value, list) else value

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlkit.chat import split_reasoning
+from rlkit.chat import pictures_in, split_reasoning
 from rlkit.chat.messages import standard
 from rlkit.errors import InputError
-from rlkit.tasks.layouts import trl_columns
+from rlkit.tasks.layouts import is_conversation, trl_columns
 from rlkit.tasks.messages import Message, Prompt, prompt_fault
+from rlkit.tasks.row_pictures import placed
 from rlkit.tasks.sources import Source
 from rlkit.tasks.task import Task
 from rlkit.tasks.tasks import Tasks
@@ -40,7 +41,7 @@ class Conversation:
     def kinds(self) -> set[tuple[Any, ...]]:
         """What its messages ask of a chat template."""
         messages = [m for part in (self.prompt, *self.completions) if not isinstance(part, str) for m in part]
-        return {(type(self.prompt), self.raw, bool(self.task.tools))} | {
+        return {(type(self.prompt), self.raw, bool(self.task.tools), bool(pictures_in(messages)))} | {
             (before["role"], m["role"], min(len(m.get("tool_calls", ())), 2), bool(split_reasoning(m)[0]))
             for before, m in zip([{"role": None}, *messages], messages, strict=False)
         }
@@ -57,7 +58,7 @@ class Conversations:
         options: For ``Tasks``: ``prompt_column``, ``split``, ``shuffle`` and ``seed``.
 
     Attributes:
-        examples: For each kind of message in a file, the first conversation that has one.
+        examples: For each kind of message in a file, the first conversation that has one, with blank pictures.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Conversations:
         self.size = self._tasks.size
         self.examples: list[Conversation] = []
         seen: set[tuple[Any, ...]] = set()
-        for conversation in self:
+        for conversation in map(self._read, self._tasks.outlines()):
             if new := conversation.kinds - seen:
                 self.examples.append(conversation)
                 seen |= new
@@ -90,7 +91,13 @@ class Conversations:
 
     def _read(self, task: Task) -> Conversation:
         try:
-            prompt, completions = (_pair if self.pairs else _single)(task.prompt, trl_columns(task.row))
+            row = trl_columns(task.row)
+            for name in row.keys() & {"messages", "chosen", "rejected"}:
+                if is_conversation(whole := row[name]) and not prompt_fault(whole) and whole[0]["role"] != "assistant":
+                    row[name] = placed(whole, task.pictures)
+            prompt, completions = (_pair if self.pairs else _single)(task.prompt, row)
+            if task.pictures and isinstance(prompt, str):
+                raise InputError('the row has pictures, and no message to show them in. Add a "prompt".')
             if not prompt:
                 raise InputError('"chosen" and "rejected" do not start alike, so they have no prompt. Add a "prompt".')
             for completion in completions:

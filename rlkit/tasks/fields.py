@@ -23,6 +23,7 @@ from rlkit.tasks.columns import (
 )
 from rlkit.tasks.literals import parsed
 from rlkit.tasks.messages import prompt_fault
+from rlkit.tasks.row_pictures import PICTURE_COLUMNS, Read, names_pictures, read_cell, read_inside
 from rlkit.tasks.rows import Row, Rows, StreamedRows
 
 _VERL_ANSWER = "reward_model.ground_truth"
@@ -42,6 +43,7 @@ class Fields:
     Attributes:
         names: Each column's name for rewards: as the user maps it, else as a reward spells it, else its own.
         prompt_column: One of those names, or ``None``.
+        picture_columns: Those that hold the pictures of the prompt.
     """
 
     def __init__(
@@ -64,19 +66,32 @@ class Fields:
         self._is_alpaca = folded(self._prompt) == "instruction"
         self._input, self._history = self._source(*INPUT_COLUMNS), self._source("history")
         self._system, self._tools = self._source(*SYSTEM_COLUMNS), self._source("tools")
+        self.picture_columns = [column for name in PICTURE_COLUMNS if (column := self._source(name))]
+        if isinstance(rows, Rows):
+            self.picture_columns = [
+                column
+                for column in self.picture_columns
+                if any(names_pictures(self._value(row, column), rows.folder(i)) for i, row in enumerate(rows))
+            ]
         first = parsed(self._value(rows[0], self._prompt))
         self._ends_in_reply = layouts.is_conversation(first) and (self._guessed or layouts.is_sharegpt(first[0]))
         self._find_answer()
         # Where a prompt is optional, whoever reads the row may have another use for a column that was only guessed.
         self.keeps_prompt = self.prompt_column in wanted or (self._guessed and not needs_prompt)
 
-    def row(self, values: Row) -> Row:
+    def row(self, values: Row, read: Read, pictures: Row) -> Row:
         """The columns for rewards and envs. A copy, since envs may edit it and the row comes round again."""
         values = values | {path: derive(values) for path, derive in self._derived.items()}
-        values = dict.fromkeys(self.names) | values
+        values = dict.fromkeys(self.names) | values | pictures
         if not self.keeps_prompt:
             values.pop(self._prompt, None)  # type: ignore[arg-type]
-        return {self.names.get(column, column): copy.deepcopy(value) for column, value in values.items()}
+        return {self.names.get(column, column): copy.deepcopy(read_inside(x, read)) for column, x in values.items()}
+
+    def pictures(self, values: Row, read: Read) -> Row:
+        """The cells of the picture columns, read. A stream's column is judged cell by cell."""
+        cells = {column: self._value(values, column) for column in self.picture_columns}
+        known = isinstance(self._rows, Rows)
+        return {column: read_cell(cell, read) for column, cell in cells.items() if known or names_pictures(cell, "")}
 
     def prompt(self, values: Row) -> tuple[Any, str | None, list[dict[str, Any]] | None]:
         """What the model reads, checked: the prompt, the row's system prompt, and its tools."""

@@ -7,9 +7,11 @@ import gzip
 import io
 import json
 import lzma
+import mmap
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rlkit.errors import InputError
 from rlkit.tasks.arrow import read_arrow, read_parquet
@@ -30,6 +32,8 @@ _READERS: dict[str, Callable[[str, bytes], Rows | Splits]] = {
     ".arrow": read_arrow,
     ".feather": read_arrow,
 }
+_MAPPED = (".parquet", ".arrow", ".feather")
+"""These may hold more pictures than fit in memory."""
 
 
 def file_format(path: Path) -> str | None:
@@ -40,7 +44,7 @@ def file_format(path: Path) -> str | None:
 
 def read_file(path: Path) -> Rows | Splits:
     try:
-        data = path.read_bytes()
+        data = _mapped(path) if path.suffix.lower() in _MAPPED else path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give a data file, or a hub id such as owner/name.") from None
     if (format := file_format(path)) is None:
@@ -48,7 +52,20 @@ def read_file(path: Path) -> Rows | Splits:
             f"{path}: unknown format. The name must end in one of {', '.join(_READERS)}, "
             f"and then perhaps in {', '.join(_COMPRESSIONS)}."
         )
-    return _READERS[format](str(path), _unpack(path, data) if path.suffix.lower() in _COMPRESSIONS else data)
+    found = _READERS[format](str(path), _unpack(path, data) if path.suffix.lower() in _COMPRESSIONS else data)
+
+    def located(rows: Rows) -> Rows:
+        rows.file_folder = str(path.absolute().parent)
+        return rows
+
+    if isinstance(found, dict):
+        return {split: lambda read=read: located(read()) for split, read in found.items()}  # type: ignore[misc]
+    return located(found)
+
+
+def _mapped(path: Path) -> Any:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else file.read()
 
 
 def _unpack(path: Path, data: bytes) -> bytes:

@@ -34,6 +34,7 @@ class Rows:
         if not rows:
             raise InputError(f"{name} has no rows. Give data with at least one.")
         self.name, self._rows, self._lines = name, rows, lines
+        self.file_folder = ""
         self._parts: list[Rows] = []
         self._starts: list[int] = []
         self._doubts: dict[str, str] = {}
@@ -79,6 +80,13 @@ class Rows:
             part = bisect.bisect_right(self._starts, index) - 1
             return self._parts[part].origin(index - self._starts[part])
         return f"{self.name}, line {self._lines[index]}" if self._lines else _nth(self.name, index)
+
+    def folder(self, index: int) -> str:
+        """What a row's relative paths start from: the folder of its file, or else the working one."""
+        if self._parts:
+            part = bisect.bisect_right(self._starts, index) - 1
+            return self._parts[part].folder(index - self._starts[part])
+        return self.file_folder
 
     def line(self, index: int) -> int:
         return self._lines[index] if self._lines else index + 1
@@ -156,6 +164,9 @@ class StreamedRows:
 
     def origin(self, position: int) -> str:
         return _nth(self.name, self.index(position))
+
+    def folder(self, position: int) -> str:
+        return ""
 
     def _open(self) -> Iterator[Any]:
         if not isinstance(self._source, Iterator):

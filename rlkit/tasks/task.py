@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from rlkit.pictures import Picture
 from rlkit.rewards.rubric import Rubric
 from rlkit.tasks.messages import Prompt
 
@@ -28,6 +29,8 @@ class Task:
         origin: Where the row came from, for error messages: ``train.jsonl, line 212``.
         key: Names the row in its source: the same in every epoch and after resuming. ``None`` if the source has none.
         tools: JSON schemas that the prompt shows, unless the env has tools of its own.
+        pictures: Those of the row's ``image`` or ``images`` column. ``prompt`` has them in their places.
+        text: The row's prompt, if that was plain text and ``prompt`` is a message for its pictures' sake.
         drawn_from: Set by a ``Mixture``: the name of the source, and the task as that source gave it.
         agent: Plays each episode in the place of an env, as ``agent(task, endpoint)``.
     """
@@ -44,6 +47,8 @@ class Task:
     key: str | None = None
     tools: list[dict[str, Any]] | None = None
     drawn_from: tuple[str, Task] | None = field(default=None, repr=False, compare=False)
+    pictures: tuple[Picture, ...] = ()
+    text: str | None = None
     agent: Callable[..., Any] | None = None
 
     def copy(self) -> Task:

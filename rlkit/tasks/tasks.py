@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.chat.messages import has_pictures
 from rlkit.errors import InputError, expect
 from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
 from rlkit.rewards.rubric import Rubric
 from rlkit.tasks.columns import ANSWER_COLUMNS
 from rlkit.tasks.fields import Fields
+from rlkit.tasks.row_pictures import pictures_of, placed, read_inside, reader
 from rlkit.tasks.rows import Row, Rows
 from rlkit.tasks.sources import Source, read_rows
 from rlkit.tasks.task import Task
@@ -70,7 +72,7 @@ class Tasks:
         self._prompt_column, self._columns = prompt_column, columns or {}
         self.set_rewards(rewards)
         for index, row in enumerate(self.rows if isinstance(self.rows, Rows) else [self.rows[0]]):
-            self._prompt(index, row)
+            self._check(index, row)
 
     def set_agent(self, agent: Callable[..., Any]) -> None:
         """Have an agent play the episodes, in the place of any env."""
@@ -114,6 +116,10 @@ class Tasks:
         """One pass in the data's own order, the same every time. The position of ``draw`` stays where it is."""
         return (self._task(index, index, row) for index, row in enumerate(self.rows))
 
+    def outlines(self) -> Iterator[Task]:
+        """The same pass with a blank for each picture, to check many rows quickly."""
+        return (self._task(index, index, row, decode=False) for index, row in enumerate(self.rows))
+
     def draw(self) -> Task:
         index = self.draws
         if self.size is not None:
@@ -143,15 +149,23 @@ class Tasks:
         data = self.rows.fingerprint if isinstance(self.rows, Rows) else list(self.rows.columns)
         return {"rows": self.size, "data": data, "seed": self.seed, "shuffle": self.shuffle}
 
-    def _task(self, number: int, index: int, values: Row) -> Task:
-        prompt, system, tools = copy.deepcopy(self._prompt(index, values))
+    def _task(self, number: int, index: int, values: Row, decode: bool = True) -> Task:
+        read = reader(self.rows.folder(index), decode)
+        try:
+            cells = self._fields.pictures(values, read)
+            given, system, tools = copy.deepcopy(self._fields.prompt(values))
+            pictures = pictures_of(list(cells.values()))
+            prompt = given and placed(read_inside(given, read), pictures)
+            row = self._fields.row(values, read, cells)
+        except InputError as error:
+            raise self._at(index, error) from None
         if isinstance(prompt, list):
             # Chat templates test for keys.
             prompt = [{k: v for k, v in message.items() if v is not None or k == "content"} for message in prompt]
         return Task(
             number,
             prompt,
-            self._fields.row(values),
+            row,
             draw_seed(self.seed, number),
             self.env,
             self.rubric,
@@ -159,14 +173,21 @@ class Tasks:
             origin=self.rows.origin(index),
             key=str(index if isinstance(self.rows, Rows) else self.rows.index(index)),
             tools=tools,
+            pictures=tuple(pictures),
+            text=given if pictures and isinstance(given, str) else None,
             agent=self.agent,
         )
 
-    def _prompt(self, index: int, values: Row) -> tuple[Any, str | None, list[dict[str, Any]] | None]:
+    def _check(self, index: int, values: Row) -> None:
         try:
-            return self._fields.prompt(values)
+            prompt = self._fields.prompt(values)[0]
         except InputError as error:
-            raise InputError(f"{self.rows.origin(index)}: {error} Mend or remove the row.") from None
+            raise self._at(index, error) from None
+        if self._fields.picture_columns or (isinstance(prompt, list) and has_pictures(prompt)):
+            self._task(index, index, values, decode=False)
+
+    def _at(self, index: int, error: InputError) -> InputError:
+        return InputError(f"{self.rows.origin(index)}: {error} Mend or remove the row.")
 
     def _check_columns(self) -> None:
         others = [

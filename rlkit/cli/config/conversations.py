@@ -51,7 +51,8 @@ class ConversationConfig(LearnerConfig, DataConfig):
         if self.max_length and context and self.max_length > context:
             raise InputError(f"--max_length {self.max_length} is more than the model's context of {context} tokens.")
         settings: dict[str, Any] = self.text_settings() | {"max_length": self.max_length or context}
-        return rlkit.ConversationCollector(conversations, model.tokenizer, self.prompts_per_step, **settings)
+        tokenizer = model.processor or model.tokenizer
+        return rlkit.ConversationCollector(conversations, tokenizer, self.prompts_per_step, **settings)
 
     def build_evaluator(
         self,

@@ -31,16 +31,21 @@ class ModelConfig(BaseConfig, SourceConfig):
     """The format of matrix products; auto is bfloat16 where the processor is fast at it."""
     load_in_4bit: bool = False
     """Quantise the model's linear layers, and freeze it. With --lora_r, that is QLoRA."""
+    max_pixels: int | None = None
+    """A picture with more pixels is scaled down; by default, the model's processor decides."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Settings of the model's image processor, such as do_image_splitting."""
     device: str = "auto"
     """A torch device; auto is the GPU if there is one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.at_least(1, "max_pixels")
         self.only_with(not os.path.isdir(self.model), "a --model on the hub", "revision")
 
     def model_settings(self) -> dict[str, Any]:
         """For the ``from_pretrained`` of ``model``."""
-        return self.values("device", "dtype", "load_in_4bit") | self.source_options()
+        return self.values("device", "dtype", "load_in_4bit", "max_pixels", "processor_kwargs") | self.source_options()
 
     def build_policy(self, **options: Any) -> rlkit.Policy:
         self.seed_generators()

@@ -1,4 +1,4 @@
-"""Gymnasium-style envs, played in text."""
+"""Gymnasium-style envs, played in text and pictures."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from rlkit.chat.messages import standard
 from rlkit.envs.adapters.seeds import seed_of, seeded_tasks
 from rlkit.envs.env import Step
 from rlkit.errors import InputError, import_extra
 from rlkit.rewards.text import reply
-from rlkit.tasks.messages import Message
+from rlkit.tasks.messages import Message, Prompt
 from rlkit.tasks.task import Task
 from rlkit.tasks.tasks import Tasks
 
@@ -21,7 +22,7 @@ class GymEnv:
     Args:
         make: Makes the env, or is its id in Gymnasium's registry.
         instructions: Put before the task's prompt, if any, and the first observation.
-        describe: Turns an observation into text.
+        describe: Turns an observation into text, a PIL image, or a list of these.
         parse_action: Turns a reply, less its reasoning, into an action. If it raises ``ValueError``, the model
             reads the error and tries again, and the turn earns ``invalid_reward``.
         invalid_reward: Where steps cost something, set this no higher, or stalling pays.
@@ -31,7 +32,7 @@ class GymEnv:
         self,
         make: Callable[[], Any] | str,
         instructions: str = "",
-        describe: Callable[[Any], str] = str,
+        describe: Callable[[Any], Any] = str,
         parse_action: Callable[[str], Any] = str,
         invalid_reward: float = 0.0,
     ) -> None:
@@ -43,11 +44,11 @@ class GymEnv:
             self.close()
             raise InputError(f"This env's actions are {space}, not text. Pass parse_action, such as int.")
 
-    def reset(self, task: Task) -> str:
+    def reset(self, task: Task) -> Prompt:
         observation, _ = self.env.reset(seed=seed_of(task))
         if not isinstance(task.prompt, str | None):
             raise InputError(f"{task.origin}: GymEnv takes a prompt of plain text, not of messages.")
-        return "\n\n".join(filter(None, [self.instructions, task.prompt, self.describe(observation)]))
+        return self._shown(observation, "\n\n".join(filter(None, [self.instructions, task.prompt])))
 
     def step(self, message: Message) -> Step:
         try:
@@ -62,7 +63,13 @@ class GymEnv:
             return Step(f"Invalid action: {error}", self.invalid_reward, metrics={"env/invalid_actions": 1})
         observation, reward, terminated, truncated, _ = self.env.step(action)
         done = bool(terminated or truncated)
-        return Step(() if done else self.describe(observation), float(reward), done, {"env/invalid_actions": 0})
+        return Step(() if done else self._shown(observation), float(reward), done, {"env/invalid_actions": 0})
+
+    def _shown(self, observation: Any, before: str = "") -> Prompt:
+        if isinstance(described := self.describe(observation), str):
+            return "\n\n".join(filter(None, [before, described]))
+        parts = described if isinstance(described, list) else [described]
+        return [standard({"role": "user", "content": [before and f"{before}\n\n", *parts]})]
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

@@ -81,10 +81,10 @@ class MCPTools:
         return [(tool.name, tool.description or "", tool.input_schema) for page in pages for tool in page.tools]
 
     def _tool(self, name: str, description: str, parameters: dict[str, Any]) -> Tool:
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> str | list[Any]:
             return await asyncio.wrap_future(background.run_async(ask(arguments)))  # On the connection's own loop.
 
-        async def ask(arguments: dict[str, Any]) -> str:
+        async def ask(arguments: dict[str, Any]) -> str | list[Any]:
             import mcp
 
             connection = self._connect()
@@ -94,7 +94,11 @@ class MCPTools:
                 if error.code == mcp.types.CONNECTION_CLOSED:
                     connection.ending.set()
                 raise ToolError(error.message) from error
-            text = "\n".join(map(_text, result.content))
+            pieces = list(map(_piece, result.content))
+            if not (result.is_error or all(isinstance(piece, str) for piece in pieces)):
+                joined = zip(pieces, [*pieces[1:], None], strict=True)
+                return [x + "\n" if isinstance(x, str) and isinstance(after, str) else x for x, after in joined]
+            text = "\n".join(piece for piece in pieces if isinstance(piece, str))
             if not text and result.structured_content is not None:
                 text = json.dumps(result.structured_content, ensure_ascii=False)
             if result.is_error:
@@ -145,8 +149,12 @@ class _Connection:
             atexit.unregister(self.close)
 
 
-def _text(block: Any) -> str:
-    text = getattr(getattr(block, "resource", block), "text", None)
+def _piece(block: Any) -> str | dict[str, str]:
+    """A block's text, or an image part for a picture that it holds. A link to one is not followed."""
+    inner = getattr(block, "resource", block)
+    data, text = getattr(inner, "data", None) or getattr(inner, "blob", None), getattr(inner, "text", None)
+    if data and (inner.mime_type or "").startswith("image/"):
+        return {"type": "image", "data": data}
     return f"[{block.type} left out]" if text is None else text
 
 

@@ -11,9 +11,11 @@ from typing import Any
 
 from rlkit import background
 from rlkit.chat import MALFORMED
+from rlkit.chat.messages import as_content
 from rlkit.envs.env import Step
 from rlkit.envs.tools.tool import Tool, ToolError
 from rlkit.errors import InputError, RunError
+from rlkit.pictures import Picture, is_picture_part, is_placeholder, path_of
 from rlkit.tasks.messages import Message, Prompt
 from rlkit.tasks.task import Task
 
@@ -25,6 +27,7 @@ class ToolEnv:
     """Runs the model's tool calls, in order, until it answers without one.
 
     A call that is malformed, unknown, wrongly typed, failing or overdue comes back to the model as an error message.
+    A tool shows pictures by returning a PIL image or a ``Picture``, alone, or in a list or a dict with other values.
     It keeps nothing between turns, and calling it returns itself, so ``env=ToolEnv([...])`` serves every episode.
 
     Args:
@@ -67,7 +70,7 @@ class ToolEnv:
 
     async def step(self, message: Message) -> Step:
         if MALFORMED in message:
-            results = [(self._reply(f"Error: Malformed tool call. {message[MALFORMED]}", {"name": "error"}), True)]
+            results = [(self._reply([f"Error: Malformed tool call. {message[MALFORMED]}"], {"name": "error"}), True)]
         else:
             results = [await self._answer(call) for call in message.get("tool_calls") or ()]
         metrics = {"tools/call_frequency": len(results), "tools/failure_frequency": sum(bad for _, bad in results)}
@@ -79,14 +82,13 @@ class ToolEnv:
         try:
             return self._reply(await self._run(name, call["function"]["arguments"]), address), False
         except ToolError as error:
-            return self._reply(f"Error: {error}", address), True
+            return self._reply([f"Error: {error}"], address), True
 
-    async def _run(self, name: str, arguments: dict[str, Any]) -> str:
+    async def _run(self, name: str, arguments: dict[str, Any]) -> list[str | Picture]:
         if name not in self._by_name:
             raise ToolError(f"There is no tool {name}. The tools are: {', '.join(self._by_name)}.")
         try:
-            result = await self._call(self._by_name[name], arguments)
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return _pieces(await self._call(self._by_name[name], arguments))
         except (ToolError, InputError, RunError):
             raise
         except Exception as error:
@@ -104,8 +106,47 @@ class ToolEnv:
         except background.Overdue:
             raise ToolError(f"{tool.name} gave no result within {self.timeout:g} s.") from None
 
-    def _reply(self, text: str, address: dict[str, str]) -> Message:
-        if (excess := len(text) - self.max_output_chars) > 0:
-            head = self.max_output_chars // 2
-            text = f"{text[:head]}\n[{excess} characters cut]\n{text[head + excess :]}"
-        return {"role": "tool", **address, "content": text.encode(errors="replace").decode()}
+    def _reply(self, pieces: list[str | Picture], address: dict[str, str]) -> Message:
+        limit = self.max_output_chars
+        if sum(len(piece) for piece in pieces if isinstance(piece, str)) > limit:
+            limit //= sum(isinstance(piece, str) for piece in pieces)
+        content = as_content([_cut(piece, limit) if isinstance(piece, str) else piece for piece in pieces])
+        return {"role": "tool", **address, "content": content}
+
+
+def _cut(text: str, limit: int) -> str:
+    if (excess := len(text) - limit) > 0:
+        head = limit // 2
+        text = f"{text[:head]}\n[{excess} characters cut]\n{text[head + excess :]}"
+    return text.encode(errors="replace").decode()
+
+
+def _pieces(result: Any) -> list[str | Picture]:
+    """A result as texts and pictures. A path or a URL in it is never opened."""
+    if isinstance(result, str):
+        return [result]
+    items = result if isinstance(result, list | tuple) else [result]
+    if any(map(_is_picture, items)):
+        texts = (x["text"] if isinstance(x, dict) and x.keys() == {"type", "text"} else x for x in items)
+        return [piece for x in texts for piece in ([_picture(x)] if _is_picture(x) else _pieces(x))]
+    pictures: list[Picture] = []
+
+    def as_text(value: Any) -> str:
+        if not _is_picture(value):
+            return str(value)
+        pictures.append(_picture(value))
+        return f"[picture {len(pictures)}]"
+
+    return [json.dumps(result, ensure_ascii=False, default=as_text), *pictures]
+
+
+def _is_picture(value: Any) -> bool:
+    """A search result such as ``{"type": "image", "url": ...}`` only names one, and stays JSON."""
+    return is_picture_part(value) and not is_placeholder(value) and path_of(value) is None
+
+
+def _picture(value: Any) -> Picture:
+    try:
+        return Picture.of(value)
+    except InputError as error:  # The model's arguments may be the cause, as with a crop of no width.
+        raise ToolError(f"The result cannot be shown: {error}") from None
