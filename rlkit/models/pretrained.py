@@ -18,7 +18,7 @@ from rlkit.models import lora as adapters
 from rlkit.models.loading import load_model, load_tokenizer, prepare_weights
 from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
-from rlkit.models.processors import load_processor
+from rlkit.models.processors import with_processor, with_settings
 from rlkit.models.weights.view import Weights
 
 
@@ -83,10 +83,7 @@ class Pretrained(nn.Module):
         how["train_vision"] = train_vision
         model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
         own_template = chat_template is not None
-        if found := load_processor(adapters.unwrap(model), os.fspath(name), tokenizer, own_template, **options):
-            tokenizer = Processor(found, max_pixels, processor_kwargs)
-        elif max_pixels or processor_kwargs:
-            raise InputError(f"{name} takes no pictures, so max_pixels and processor_kwargs do not apply.")
+        tokenizer = with_processor(tokenizer, model, name, max_pixels, processor_kwargs, own_template, **options)
         loaded = cls(model, tokenizer, dtype)
         if shard:
             sharding.shard(loaded, device)
@@ -111,7 +108,7 @@ class Pretrained(nn.Module):
             export.write_model(self.weights, folder, **settings)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        for name, content in self._processor_files.items():
+        for name, content in with_settings(self._processor_files, self.processor).items():
             (folder / name).write_bytes(content)
 
     def _exported_tokenizer(self) -> tuple[Any, dict[str, Any]]:

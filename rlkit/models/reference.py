@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from rlkit.distributed import sharding
 from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.policy import Policy
+from rlkit.models.processors import with_processor
 from rlkit.models.saved_names import present_names
 from rlkit.models.weights.twin import twin_with
 
@@ -66,7 +67,8 @@ class Reference:
 def load_frozen(name: str | os.PathLike[str], device: torch.device, dtype: torch.dtype, **options: Any) -> Policy:
     """A policy that only scores, such as a teacher. Its weights are stored in ``dtype``, and not in fp32.
 
-    ``options`` are for the ``from_pretrained`` of ``transformers``.
+    ``options`` are ``max_pixels``, ``processor_kwargs``, and those of the ``from_pretrained`` of ``transformers``.
     """
+    settings = options.pop("max_pixels", None), options.pop("processor_kwargs", None)
     model = load_model(AutoModelForCausalLM, name, device, dtype, frozen=True, **options).requires_grad_(False)
-    return Policy(model, load_tokenizer(name, **options), dtype)
+    return Policy(model, with_processor(load_tokenizer(name, **options), model, name, *settings, **options), dtype)

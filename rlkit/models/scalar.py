@@ -41,13 +41,14 @@ class ScalarModel(Pretrained):
         self.backbone = Backbone(classifier.base_model, self.weights, self.processor)
 
     @classmethod
-    def frozen(cls, model: Any) -> ScalarModel | None:
+    def frozen(cls, model: Any, processor: Any = None) -> ScalarModel | None:
         """One that only scores, and leaves ``model`` as it is. ``None`` for an encoder, or a ``forward`` of its own."""
         model = adapters.unwrap(model)
         if not (hasattr(model, "score") and type(model).forward.__module__.startswith("transformers.")):
             return None
         return cls(
-            twin_with(model, {w: nn.Parameter(w.detach(), False) for w in model.parameters() if w.requires_grad})
+            twin_with(model, {w: nn.Parameter(w.detach(), False) for w in model.parameters() if w.requires_grad}),
+            processor,
         )
 
     @property

@@ -36,7 +36,10 @@ class Config(OnlineConfig):
 
     def build_teacher(self, student: rlkit.Policy) -> rlkit.Policy:
         teacher = rlkit.models.load_frozen(
-            self.teacher_model, student.device, student.dtype, trust_remote_code=self.trust_remote_code
+            self.teacher_model,
+            student.device,
+            student.dtype,
+            **self.values("trust_remote_code", "max_pixels", "processor_kwargs"),
         )
         self.same_tokens(student, teacher, "--teacher_model")
         return teacher
