@@ -121,7 +121,7 @@ class Renderer:
             messages: What the model reads next. Control tokens in them are broken up, so that they forge no turn.
         """
         new = [standard(message) for message in messages]
-        new = [m if m["role"] == "assistant" else {k: self._defused(v) for k, v in m.items()} for m in new]
+        new = [m if m["role"] == "assistant" else self.defused(m) for m in new]
         reply = standard(reply)
         if "tool_calls" in reply and not self.template.shows_calls:
             reply["sampled_text"] = self.sampled_text(context, ids)
@@ -317,14 +317,13 @@ class Renderer:
             return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
         return [{"role": "system", "content": text}, *messages]
 
-    def _defused(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [part | {"text": self._defused(part["text"])} if _is_text(part) else part for part in value]
+    def defused(self, value: Any) -> Any:
+        """A copy of messages, schemas or text, in which control tokens are broken up so that they forge no turn."""
+        if isinstance(value, dict):
+            return {self.defused(key): self.defused(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.defused, value))
         return _broken_up(value, self._control) if isinstance(value, str) else value
-
-
-def _is_text(part: Any) -> bool:
-    return isinstance(part, dict) and "text" in part
 
 
 def _broken_up(text: str, tokens: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlkit.data.batch import Leaves, check_episodes, check_joinable, check_rows, require
+from rlkit.data.episodes import ROLE_STRIDE
 from rlkit.data.packing import pack, unpack
 from rlkit.data.storage import load_state, save_state
 from rlkit.errors import InputError
@@ -53,7 +54,8 @@ class _Draws(torchrl.data.RandomSampler):
 class ReplayBuffer(torchrl.data.ReplayBuffer):
     """Keeps copies of rows of any length, and gives back batches of whole groups, none twice in one batch.
 
-    Sizes count groups, or episodes with ``unit="episode"``. Compute advantages before the buffer.
+    Sizes count groups, or episodes with ``unit="episode"``. The roles of each stay together. Compute
+    advantages before the buffer.
 
     Args:
         capacity: Beyond it, the oldest leave.
@@ -135,7 +137,9 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set priorities by id. An id that comes twice takes the higher; one that has left is passed over."""
         ids, values = torch.broadcast_tensors(torch.as_tensor(index).cpu().reshape(-1), _priorities(priority))
-        wanted = dict(sorted(zip(ids.tolist(), values.tolist(), strict=True)))
+        held = {entry.id for entry in self._live()}
+        numbers = [number if number in held else number % ROLE_STRIDE for number in ids.tolist()]
+        wanted = dict(sorted(zip(numbers, values.tolist(), strict=True)))
         for entry in self._live():
             entry.priority = wanted.get(entry.id, entry.priority)
 
@@ -199,7 +203,8 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
         if (given := batch.get("priority", None)) is not None:
             priorities = _priorities(given.tolist()).tolist()
         members: dict[int, list[int]] = {}
-        for row, number in enumerate(batch[self.unit].tolist()):
+        ids = batch[self.unit] if batch.get("role", None) is None else batch[self.unit].fmod(ROLE_STRIDE)
+        for row, number in enumerate(ids.tolist()):
             members.setdefault(number, []).append(row)
         # A loss weight holds for one optimiser step's rows alone.
         packs = pack(batch.exclude("loss_weight"), list(members.values()))

@@ -10,6 +10,7 @@ from rlkit.envs.builtin.calculator import calculator, calculator_demonstrations
 from rlkit.envs.builtin.countdown import countdown
 from rlkit.envs.builtin.guess_number import guess_number
 from rlkit.envs.builtin.instructions import instructions
+from rlkit.envs.builtin.nim import nim
 from rlkit.envs.builtin.published import code, gsm8k, math
 from rlkit.envs.builtin.unit_tests import unit_test_reward
 from rlkit.envs.check import check_env
@@ -35,6 +36,7 @@ BUILT_IN: dict[str, Callable[..., Tasks]] = {
     "guess_number": guess_number,
     "instructions": instructions,
     "math": math,
+    "nim": nim,
     "reasoning_gym": reasoning_gym_tasks,
     "textarena": textarena_tasks,
 }
@@ -69,6 +71,7 @@ __all__ = [
     "gym_tasks",
     "instructions",
     "math",
+    "nim",
     "python_tool",
     "read_rows",
     "reasoning_gym_tasks",

@@ -141,6 +141,7 @@ class Session:
 
     def count_tokens(self, messages: Prompt, tools: Tools | None = None) -> int:
         """The length of the prompt that a call would read. Nothing is recorded."""
+        messages = with_pictures(messages) if isinstance(messages, list) else messages
         return len(self._context(messages, tools)[1].ids)
 
     def add_stored(self, messages: Prompt, reply: Message, tools: Tools | None = None, trained: bool = True) -> Call:
@@ -228,11 +229,7 @@ class Session:
 
     def _shown(self, value: Any) -> Any:
         """An agent puts any text anywhere: a web page in a summary, a tool's output in a new prompt."""
-        if not self._for_agent:
-            return value
-        if isinstance(value, dict):
-            return {self._shown(key): self._shown(item) for key, item in value.items()}
-        return list(map(self._shown, value)) if isinstance(value, list | tuple) else self.renderer._defused(value)
+        return self.renderer.defused(value) if self._for_agent else value
 
     def _require_room(self, messages: Any) -> None:
         if surely_exceeds(messages, self.context_length, self.renderer.tokenizer):

@@ -16,6 +16,7 @@ from rlkit.process import allow_open_files
 
 if TYPE_CHECKING:
     from rlkit.episodes.agents.handle import Endpoint
+    from rlkit.episodes.endpoint import Server
 
 _LONGEST_HOLD = 2.0
 _QUIET = 0.01
@@ -39,25 +40,29 @@ class AgentHost:
         self._expected: set[int] = set()
         self._patience = 0.0
         self._all_back: Future[None] = Future()
-        self._lock, self._url = threading.Lock(), ""
-        self._stop: Callable[[], object] = bool
+        self._lock = threading.Lock()
+        self._server: Server | None = None
 
     def url(self) -> str:
         """That of the server, which starts if it is not running."""
         with self._lock:
-            if not self._url:
+            if self._server is None:
                 from rlkit.episodes.endpoint import Server
 
                 allow_open_files()
                 server = Server(self.keys.get)
-                self._url, self._stop = server.url, weakref.finalize(self, server.close)
-            return self._url
+                # The garbage collector may run on the server's own thread, for which close waits.
+                self._server, self._unclosed = server, weakref.finalize(self, background.submit, server.close)
+                self._unclosed.atexit = False
+            return self._server.url
 
     def close(self) -> None:
         """Stop the server."""
         with self._lock:
-            self._url = ""
-            self._stop()
+            if self._server is not None:
+                self._unclosed.detach()
+                self._server.close()
+                self._server = None
 
     def expect(self, episode: int, seconds: float) -> None:
         """This agent is about to ask for something. Those that are expected together pool their seconds."""
