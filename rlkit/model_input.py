@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlkit.errors import InputError
+
+_ID_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,25 @@ class Media:
 
 @dataclass(frozen=True)
 class ModelInput:
-    """Token ids, and the media for which some of them are placeholders."""
+    """Token ids, and the media for which some of them are placeholders.
+
+    ``experts`` ``[tokens, routers, k]`` are a mixture's recorded choices, as in a batch's ``("tokens", "experts")``.
+    """
 
     ids: Sequence[int]
     media: tuple[Media, ...] = ()
+    experts: NDArray[np.int16] | None = field(default=None, compare=False, repr=False)
 
     @property
     def key(self) -> NDArray[np.int64]:
-        """The ids, with a negative number from its digest at each position of a medium.
+        """The ids, with a negative number from its digest at each position of a medium, and a hash of any ``experts``.
 
         Two inputs give the model the same prefix exactly as far as their keys agree.
         """
         key = np.array(self.ids, np.int64)
+        if self.experts is not None:
+            chosen = self.experts.reshape(len(key), -1)
+            key |= (chosen @ _factors(chosen.shape[1])) % 2**31 << _ID_BITS
         for medium in self.media:
             key[medium.start : medium.stop] = ~(int.from_bytes(medium.digest[:8]) >> 1)
         return key
@@ -54,7 +64,8 @@ class ModelInput:
     def head(self, length: int) -> ModelInput:
         """The first ``length`` tokens, and the rest of a medium that starts among them."""
         media = tuple(medium for medium in self.media if medium.start < length)
-        return ModelInput(self.ids[: max([length, *(medium.stop for medium in media)])], media)
+        length = max([length, *(medium.stop for medium in media)])
+        return ModelInput(self.ids[:length], media, None if self.experts is None else self.experts[:length])
 
     def starts_with(self, other: ModelInput) -> bool:
         size = len(other.ids)
@@ -65,3 +76,13 @@ class ModelInput:
         """Raise if it has media, which no model is given: it would read only their placeholders."""
         if self.media:
             raise InputError("The model's input has a picture or another medium. Only text is supported.")
+
+
+def token_ids(key: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A ``key`` without its hash of the experts. Media stay negative."""
+    return np.where(key < 0, key, key % 2**_ID_BITS)
+
+
+@functools.cache
+def _factors(count: int) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(2**31, size=count)

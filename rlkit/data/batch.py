@@ -19,8 +19,10 @@ from rlkit.errors import InputError
 Key = str | tuple[str, ...]
 Leaves = dict[tuple[str, ...], Any]
 
-TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int32, "policy_version": np.int64}
+TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int32, "policy_version": np.int64, "experts": np.int16}
 """The token fields that are not float32."""
+EXPERTS = ("tokens", "experts")
+"""``[N, T, routers, k]``: the experts that the engine sent each token to, counted from 1; 0 where it is not known."""
 MEDIA = "input_media"
 """The column that has a tuple of ``Media`` for each row with pictures."""
 _ID_KEYS = ("group", "episode", "part")
@@ -45,7 +47,7 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     """Build a batch from plain dicts.
 
     Each row needs ``{"tokens": {"id": [...], "sampled": [...]}}``; other token fields are floats, but for
-    ``turn`` and ``policy_version``. ``episode``
+    ``turn``, ``policy_version`` and ``experts``. ``episode``
     defaults to the row's number, ``group`` and ``part`` to 0, ``temperature`` to 1, and ``reward`` to NaN.
     ``rewards``, ``metrics`` and ``sampling`` are dicts of floats. Any other key becomes a column of Python values.
     """
@@ -54,8 +56,11 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     lengths = [len(row["tokens"]["id"]) for row in rows]
     fields: dict[str, Any] = {"tokens": {}, "length": torch.tensor(lengths)}
     for name in _union(row["tokens"] for row in rows):
-        padded: np.ndarray = np.zeros((len(rows), max(lengths)), TOKEN_TYPES.get(name, np.float32))
+        each = next(row["tokens"][name] for row in rows if name in row["tokens"]) if name == "experts" else ()
+        padded: np.ndarray = np.zeros((len(rows), max(lengths), *np.shape(each)[1:]), TOKEN_TYPES.get(name, np.float32))
         for i, row in enumerate(rows):
+            if name == "experts" and name not in row["tokens"]:
+                continue
             values = row["tokens"].get(name, ())
             if len(values) != lengths[i]:
                 raise InputError(f'Row {i} has {lengths[i]} tokens but {len(values)} values of "{name}".')
@@ -100,7 +105,7 @@ def leaves(batch: TensorDict) -> Leaves:
 def cat(batches: Sequence[TensorDict]) -> TensorDict:
     """Join batches of any widths. A column that one lacks is NaN or ``None`` there; token fields must agree.
 
-    The exception is ``turn``, which is 0 in the rows of a batch that lacks it.
+    The exceptions are ``turn`` and ``experts``, which are 0 in the rows of a batch that lacks them.
     """
     batches = [batch for batch in batches if len(batch)] or batches[:1]
     if len(batches) == 1:
@@ -127,7 +132,7 @@ def cat(batches: Sequence[TensorDict]) -> TensorDict:
 
 def check_joinable(parts: Sequence[Leaves]) -> None:
     """Raise if only some have a key that ``cat`` cannot fill in."""
-    for key in set().union(*parts) - set(parts[0]).intersection(*parts) - {("tokens", "turn")}:
+    for key in set().union(*parts) - set(parts[0]).intersection(*parts) - {("tokens", "turn"), EXPERTS}:
         leaf = next(part[key] for part in parts if key in part)
         if isinstance(leaf, Tensor) and (key[0] == "tokens" or not leaf.is_floating_point()):
             raise InputError(f"Only some of the batches have {key}. Apply the same transforms to all of them.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tensordict import TensorDict
 
-from rlkit.data.batch import MEDIA, column
+from rlkit.data.batch import EXPERTS, MEDIA, column
 from rlkit.model_input import Media, ModelInput
 
 
@@ -27,8 +27,21 @@ def row_media(batch: TensorDict) -> list[tuple[Media, ...]]:
 
 def row_keys(batch: TensorDict) -> NDArray[np.int64]:
     """``[N, T]``: each row's ``ModelInput.key``, by which rows are found to share a prefix."""
-    ids, media = batch["tokens", "id"].cpu().numpy(), row_media(batch)
-    return np.stack([ModelInput(*row).key for row in zip(ids, media, strict=True)]) if any(media) else ids
+    if any(row_media(batch)) or batch.get(EXPERTS, None) is not None:
+        return np.stack([row.key for row in padded_inputs(batch)])
+    return batch["tokens", "id"].cpu().numpy()
+
+
+def padded_inputs(batch: TensorDict) -> list[ModelInput]:
+    """Each row with any recorded experts, but for those of its pictures: a picture is shared whole or not at all."""
+    ids, media, recorded = batch["tokens", "id"].cpu().numpy(), row_media(batch), batch.get(EXPERTS, None)
+    if recorded is None:
+        return [ModelInput(*row) for row in zip(ids, media, strict=True)]
+    experts = recorded.to("cpu", copy=any(media)).numpy()
+    for row, own in zip(experts, media, strict=True):
+        for medium in own:
+            row[medium.start : medium.stop] = 0
+    return [ModelInput(*row) for row in zip(ids, media, experts, strict=True)]
 
 
 def row_inputs(batch: TensorDict) -> list[ModelInput]:

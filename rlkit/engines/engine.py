@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlkit.errors import InputError, RunError
 from rlkit.model_input import Media, ModelInput
@@ -87,12 +88,15 @@ class Generation:
         log_probs: Under the distribution that each was really drawn from: tempered, and cut.
         versions: The policy version that drew each.
         stop_reason: ``"stop"`` or ``"length"``.
+        experts: For routing replay, where the engine reports it: what a mixture's routers chose for the prompt and for
+            the tokens drawn but the last. Consecutive pieces ``[tokens, routers, k]``, counted from 1.
     """
 
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     stop_reason: str = ""
+    experts: list[NDArray[np.int16]] = field(default_factory=list, compare=False, repr=False)
 
 
 @dataclass(eq=False)

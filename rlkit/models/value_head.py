@@ -31,7 +31,7 @@ class ValueHead(nn.Module):
 
     def values(self, batch: TensorDict) -> Tensor:
         """As ``ScalarModel.values``."""
-        return self.read(self.backbone.read(batch), batch["tokens", "sampled"])
+        return self.read(self.backbone.read(batch, replay=True), batch["tokens", "sampled"])
 
     def read(self, states: States, sampled: Tensor) -> Tensor:
         """The same, from a pass that the policy has already made."""

@@ -44,7 +44,7 @@ class DPOLoss(PairObjective):
 
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         chosen, rejected = pair_rows(batch)
-        scores = self.model(batch)
+        scores = self.model(batch, replay=False)
         device = scores.log_prob.device
         sampled, reference = (batch["tokens", name].to(device) for name in ("sampled", "ref_log_prob"))
         log_ratio = sum_by((scores.log_prob - reference).where(sampled, 0).sum(1), batch["episode"])

@@ -19,6 +19,6 @@ class SFTLoss(Objective):
 
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         plain = batch.exclude("temperature", "sampling").set("temperature", torch.ones_like(batch["temperature"]))
-        scores = self.model(plain)
+        scores = self.model(plain, replay=False)
         sampled = batch["tokens", "sampled"].to(scores.entropy.device)
         return {"loss_objective": self.add_up(-scores.log_prob, batch)}, {"entropy": scores.entropy[sampled]}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDict
 
+from rlkit.data.batch import EXPERTS
 from rlkit.errors import InputError
 from rlkit.models import Policy, Reference, ScalarModel, ValueHead
 from rlkit.models.forward.passes import score_rows
@@ -27,7 +28,10 @@ class OldLogProb(Transform):
 
 
 class ReferenceLogProb(Transform):
-    """Scores the batch under a model that is not trained: a ``Reference``, or a teacher's frozen ``Policy``."""
+    """Scores the batch under a model that is not trained: a ``Reference``, or a teacher's frozen ``Policy``.
+
+    A mixture of experts makes its own choices here: those in the batch are the policy's.
+    """
 
     in_keys = (("tokens", "id"), ("tokens", "sampled"))
     out_keys = (("tokens", "ref_log_prob"),)
@@ -42,7 +46,7 @@ class ReferenceLogProb(Transform):
         self.reference, self.token_budget = reference, token_budget
 
     def transform(self, batch: TensorDict) -> TensorDict:
-        batch[self.out_keys[0]] = self.reference.log_probs(batch, self.token_budget)
+        batch[self.out_keys[0]] = self.reference.log_probs(batch.exclude(EXPERTS), self.token_budget)
         return batch
 
 

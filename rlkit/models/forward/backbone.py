@@ -17,11 +17,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlkit.chat import Processor
 from rlkit.data import row_media
+from rlkit.data.media import padded_inputs
 from rlkit.errors import InputError
 from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import IMPLEMENTATION, Attention
 from rlkit.models.forward.fused import fuse
 from rlkit.models.forward.probe import cache_shape, why_no_tree
+from rlkit.models.forward.routing import Routers, find_routers, replay_on_tree, replay_padded
 from rlkit.models.forward.tree import Ids, PrefixTree
 from rlkit.models.forward.trunk import Trunk
 from rlkit.models.vision.plain import plain_arguments
@@ -67,6 +69,7 @@ class Backbone:
         fast_pictures: Whether that also holds for rows with pictures.
         tower: Gives the features of pictures.
         cache_shape: What the layers keep of each token, if that can be kept from one pass for another.
+        routers: Those of a mixture of experts, if their choices can be recorded and replayed.
         takes_trunks: Whether a learner's passes may share a prefix.
         accumulating: Whether ``accumulate`` is open, so that gradients go nowhere but to the weights' ``grad``.
         rope_limit: For dynamic and long RoPE, the length past which a row's tokens depend on its length.
@@ -88,6 +91,7 @@ class Backbone:
         self.fast_pictures = plain is None
         self.cache_shape = cache_shape(body, weights.model) if self.fast else None
         self.takes_trunks = self.cache_shape is not None
+        self.routers = find_routers(body, weights.model)
         self.accumulating = False
         self._trunk: Trunk | None = None
         config = body.config.get_text_config()
@@ -103,8 +107,12 @@ class Backbone:
         """``Tower.holding``, unless each pass must have its whole graph."""
         return self.tower.holding() if self.takes_trunks else contextlib.nullcontext()
 
-    def read(self, batch: TensorDict, *, to_end: bool = False, **options: Any) -> States:
-        """Compute what predicts the sampled tokens or, with ``to_end``, every token. ``options`` go to the model."""
+    def read(self, batch: TensorDict, *, to_end: bool = False, replay: bool = False, **options: Any) -> States:
+        """Compute what predicts the sampled tokens or, with ``to_end``, every token. ``options`` go to the model.
+
+        With ``replay``, a mixture takes the batch's recorded experts.
+        """
+        routers = self.routers if replay else None
         ids, lengths = batch["tokens", "id"].cpu().numpy(), batch["length"].cpu().numpy()
         if ids.max() >= self.vocabulary:
             raise InputError(
@@ -114,15 +122,15 @@ class Backbone:
         alone = self.rope_limit is not None and lengths.max() > self.rope_limit
         if not (to_end or alone):
             lengths = needed_lengths(batch)
-        rows = [ModelInput(*row).head(n) for *row, n in zip(ids, row_media(batch), lengths, strict=True)]
+        rows = [row.head(n) for row, n in zip(padded_inputs(batch), lengths, strict=True)]
         if media := [medium for row in rows for medium in self.tower.checked(row).media]:
             alone = alone or not self.fast_pictures
         device = self.body.device
         with self.weights.kept(), torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.fast and not alone:
-                hidden, outputs, index = self._tree(rows, self.tower.encode(media), options)
+                hidden, outputs, index = self._tree(rows, self.tower.encode(media), routers, options)
             else:
-                outputs, index = self._plain([[row] for row in rows] if alone else [rows], options)
+                outputs, index = self._plain([[row] for row in rows] if alone else [rows], routers, options)
                 hidden = [output[0].flatten(0, 1) for output in outputs]
         index = np.pad(index, ((0, 0), (0, ids.shape[1] - index.shape[1])))
         return States(torch.cat(hidden) if hidden[1:] else hidden[0], torch.from_numpy(index).to(device), outputs)
@@ -146,12 +154,14 @@ class Backbone:
                 trunk.release()
 
     def _tree(
-        self, inputs: list[ModelInput], encoded: Encoded, options: dict[str, Any]
+        self, inputs: list[ModelInput], encoded: Encoded, routers: Routers | None, options: dict[str, Any]
     ) -> tuple[list[Tensor], list[Any], Ids]:
         adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)
-        model = self.weights.trainable_view(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
 
         def run(tree: PrefixTree, wrap: Callable[[Attention], Attention] = lambda attention: attention) -> Any:
+            # A twin for each tree: activation checkpointing runs its routers again, later.
+            model = self.weights.trainable_view(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
+            replay_on_tree(model, routers, inputs, tree)
             attention = tree_attention(tree, self.body.device, self.dtype, model, inputs, encoded)
             return model(**attention.inputs() | {"rlkit_attention": wrap(attention)}, use_cache=False, **options)
 
@@ -165,12 +175,15 @@ class Backbone:
         output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before)
         return [shared, trunk.guarded(output[0][0])], [output], tree.index
 
-    def _plain(self, calls: Sequence[Sequence[ModelInput]], options: dict[str, Any]) -> tuple[list[Any], Ids]:
+    def _plain(
+        self, calls: Sequence[Sequence[ModelInput]], routers: Routers | None, options: dict[str, Any]
+    ) -> tuple[list[Any], Ids]:
         outputs, index, nodes = [], [], 0
         for rows in calls:
             # Padding on the right cannot reach a causal model's real tokens, so it needs no mask.
             ids = pad_sequence([torch.as_tensor(row.ids) for row in rows], batch_first=True).to(self.body.device)
             model = self.weights.trainable_view(self.body)
+            replay_padded(model, routers, rows)
             with plain_arguments(model, self.tower.processor, rows[0], ids) as given:
                 outputs.append(model(**given, use_cache=False, **options))
             index += [nodes + i * ids.shape[1] + torch.arange(len(row.ids)) for i, row in enumerate(rows)]

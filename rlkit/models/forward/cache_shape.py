@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 Name = tuple[int, str]
@@ -54,7 +55,7 @@ class CacheShape:
     def __init__(
         self, example: Mapping[Name, Tensor], states: Mapping[Name, ConvolutionShape | ScanShape] | None = None
     ) -> None:
-        self.states = states or {}
+        self._example, self.states = example, states or {}
         owners: dict[int, Name] = {}
         self._owners = {name: owners.setdefault(id(x), name) for name, x in example.items()}
         self.written = dict.fromkeys(owners.values())
@@ -65,6 +66,10 @@ class CacheShape:
         self.groups = [(len(names), *shape) for shape, names in members.items()]
         self._sizes = [count * heads * size for count, heads, size in self.groups]
         self.numbers = sum(self._sizes)
+
+    def beginning_with(self, name: Name, size: int) -> CacheShape:
+        """With one more tensor, of so many numbers for each token."""
+        return CacheShape({name: torch.empty(1, 1, 1, size), **self._example}, self.states)
 
     def grouped(self, content: Tensor) -> list[Tensor]:
         """Views of ``content``: ``[tensors, heads, tokens, size]`` for each group."""
