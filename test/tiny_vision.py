@@ -1,6 +1,8 @@
 """Tiny random vision-language models with their real processors, batches with pictures, and oracles for them."""
 
 import random
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,6 @@ from tiny import tiny_tokenizer
 from rlkit.data import from_rows, row_media
 from rlkit.models import Policy
 from rlkit.models.multimodal import tower_weights
-from rlkit.models.processors import no_videos
 from rlkit.pictures import Picture
 
 FAMILIES = ["idefics3", "qwen3_vl", "qwen2_5_vl", "qwen3_5", "gemma3", "gemma4", "llava", "mistral3"]
@@ -59,9 +60,7 @@ def _qwen(kind):
     start, end, image, video = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
     tokenizer = _tokenizer(start, end, image, video)
     images = tf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
-    processor = (tf.Qwen2_5_VLProcessor if kind == "qwen2_5_vl" else tf.Qwen3VLProcessor)(
-        images, tokenizer, no_videos()
-    )
+    processor = (tf.Qwen2_5_VLProcessor if kind == "qwen2_5_vl" else tf.Qwen3VLProcessor)(images, tokenizer, None)
     tower = {"hidden_size": 16, "intermediate_size": 24, "depth": 2, "num_heads": 2, "patch_size": 4}
     text = _TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
     if kind == "qwen2_5_vl":
@@ -97,12 +96,12 @@ def _gemma3():
 def _gemma4():
     marks = {"boi_token": "<|image>", "eoi_token": "<image|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     tokenizer = _tokenizer("<|video|>", image_token="<|image|>", audio_token="<|audio|>", **marks)
-    images = tf.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=1, max_soft_tokens=70)
-    processor = tf.Gemma4Processor(tf.Gemma4AudioFeatureExtractor(), images, tokenizer, no_videos())
+    images = tf.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+    processor = tf.Gemma4Processor(tf.Gemma4AudioFeatureExtractor(), images, tokenizer, None)
     text = _TEXT | _WINDOW | {"use_bidirectional_attention": "vision", "global_head_dim": 32}
     text |= {"num_hidden_layers": 4, "layer_types": _WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
     text |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY}
-    tower = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 1, "position_embedding_size": 64}
+    tower = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 64}
     ids = {"video_token_id": processor.video_token_id, "audio_token_id": tokenizer.audio_token_id}
     return processor, "<|image|>", {"text_config": text, "vision_config": tower, **ids}
 
@@ -118,9 +117,27 @@ def _llava(kind="llava"):
     return processor, "<image>", {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": tower, **grids}
 
 
+class _PixtralStandIn(tf.ProcessorMixin):
+    """For ``PixtralProcessor``, which needs torchvision."""
+
+    image_token = "[IMG]"
+
+    def __init__(self, image_processor, tokenizer):
+        super().__init__(image_processor, tokenizer)
+
+    def __call__(self, text, images=None, return_tensors=None, **options):
+        pixels = dict(self.image_processor(images[0], patch_size=8, return_tensors="pt")) if images else {}
+        first, *rest = text[0].split("[IMG]")
+        for (height, width), after in zip(pixels.get("image_sizes", ()), rest, strict=True):
+            first += "[IMG_BREAK]".join(["[IMG]" * int(width // 8)] * int(height // 8)) + "[IMG_END]" + after
+        return dict(self.tokenizer([first], return_tensors=return_tensors, **options)) | pixels
+
+
 def _mistral3():
     images = tf.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=4)
-    processor = tf.PixtralProcessor(images, _tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]"), 4, spatial_merge_size=2)
+    parts = images, _tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    real = tf.utils.is_torchvision_available()
+    processor = tf.PixtralProcessor(*parts, 4, spatial_merge_size=2) if real else _PixtralStandIn(*parts)
     tower = _TOWER | {"model_type": "pixtral", "image_size": 32, "head_dim": 8}
     return processor, "[IMG]", {"text_config": _TEXT | {"model_type": "mistral"}, "vision_config": tower}
 
@@ -130,7 +147,8 @@ def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToTe
     if kind not in tf.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     makers = {"idefics3": _idefics3, "gemma3": _gemma3, "gemma4": _gemma4, "mistral3": _mistral3}
-    processor, mark, parts = makers[kind]() if kind in makers else (_qwen if "qwen" in kind else _llava)(kind)
+    with mock.patch.object(tf.ProcessorMixin, "check_argument_for_proper_class"):  # There is no video processor.
+        processor, mark, parts = makers[kind]() if kind in makers else (_qwen if "qwen" in kind else _llava)(kind)
     processor.chat_template = _TEMPLATE.replace("PICTURE", mark)
     tokenizer = processor.tokenizer
     config = tf.AutoConfig.for_model(kind, **parts | settings)
@@ -138,8 +156,10 @@ def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToTe
     torch.manual_seed(seed)
     model = auto.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for weight in model.parameters():
-            weight += (0.1 if weight.ndim == 1 else 0.15) * torch.randn_like(weight)
+        for name, weight in model.named_parameters():
+            weight += 0.1 * torch.randn_like(weight)
+            if kind == "gemma4" and "q_norm" in name:  # Its scores have no other scale, and would magnify rounding.
+                weight *= 0.3
     return model.eval(), processor
 
 
@@ -171,7 +191,8 @@ def noise(seed, width=24, height=16):
 def prompt_of(policy, *pieces):
     """The ids and media of strings and pictures, one after the other, from the ``transformers`` processor."""
     pictures, processor = [x for x in pieces if isinstance(x, Picture)], policy.processor
-    text = "".join(x if isinstance(x, str) else processor.token for x in pieces)
+    mark = re.search(r"p.text }}{% else %}(.*?){%", processor.tokenizer.chat_template)[1]
+    text = "".join(x if isinstance(x, str) else mark for x in pieces)
     images = {"images": [[picture.image() for picture in pictures]]} if pictures else {}
     ids = list(map(int, processor.processor(text=[text], add_special_tokens=False, **images)["input_ids"][0]))
     return ids, processor.media(ids, pictures)
@@ -218,3 +239,12 @@ def plain_picture_log_probs(policy, batch, model=None):
     for i, (length, media) in enumerate(zip(batch["length"].tolist(), row_media(batch), strict=True)):
         result[i, 1:length] = plain_token_log_probs(policy, batch["tokens", "id"][i, :length].tolist(), media, model)
     return result * batch["tokens", "sampled"]
+
+
+def tower_runs(policy):
+    """A list that grows by one for each picture that a LLaVA's tower is given from now on."""
+    runs = []
+    for module in policy.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.register_forward_pre_hook(lambda _, given: runs.extend(given[0]))
+    return runs

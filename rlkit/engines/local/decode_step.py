@@ -20,7 +20,8 @@ class Inputs(NamedTuple):
     """Rows are arranged in a grid, with a line for each prefix.
 
     Attributes:
-        rows: ``[4, rows]``: the token to read, its position, its place in the tail, and the row's cell in the grid.
+        rows: ``[5, rows]``: the token to read, its position, its place in the tail, the row's cell in the grid, and
+            what the row's pictures add to its position for RoPE.
         grid: ``[prefixes, cells]``: the row in each cell; any row where the cell is empty.
         prefix_lengths: ``[prefixes]``.
         settings: ``[4, rows]``, as ``draw`` takes them.
@@ -54,7 +55,7 @@ def decode_step(
     inputs: Inputs,
 ) -> tuple[Tensor, Tensor]:
     """The next tokens and their log-probs. Writes the tails; running it twice changes nothing."""
-    token, position, place, cell = inputs.rows
+    token, position, place, cell, shift = inputs.rows
     count, (lines, cells) = len(token), inputs.grid.shape
     starts = position - place
     shared = SlotAttention(prefixes, widths[0], inputs.prefix_lengths, inputs.grid[:, 0] * 0, position[inputs.grid])
@@ -100,14 +101,16 @@ def decode_step(
         return snapshot.logits(hidden[0])
 
     if copies is None:
-        return draw(run(token, position, attention), inputs.settings, cut)
+        return draw(run(token, position + shift, attention), inputs.settings, cut)
     originals, kinds = copies
 
     def for_all_rows(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         q, k, v = (x.transpose(1, 2).index_select(1, kinds).transpose(1, 2) for x in (q, k, v))
         return attention(q, k, v, layer).index_select(1, originals)
 
-    return draw(run(token[originals], position[originals], for_all_rows).index_select(0, kinds), inputs.settings, cut)
+    return draw(
+        run(token[originals], (position + shift)[originals], for_all_rows).index_select(0, kinds), inputs.settings, cut
+    )
 
 
 Step = Callable[[Inputs], tuple[Tensor, Tensor]]

@@ -221,11 +221,11 @@ class TreeDecoder:
         """For a graph, sizes are rounded up. The extra rows write to free slots, and nothing reads them."""
         size = bucket if self.uses_graphs else int
         lines: dict[_Prefix, list[int]] = {prefix: [] for prefix in self.prefixes.owners}
-        table = np.zeros((4, size(len(self.rows.owners))), np.int64)
+        table = np.zeros((5, size(len(self.rows.owners))), np.int64)
         for slot, row in enumerate(self.rows.owners):
             lines[row.prefix].append(slot)
             ids, tail = row.stream.generation.ids or row.stream.request.prompt, row.tail
-            table[:, slot] = ids[-1], len(row.prefix.tokens) + tail, tail, 0
+            table[:, slot] = ids[-1], len(row.prefix.tokens) + tail, tail, 0, row.shift
         cells = max(map(len, lines.values()))
         # A graph per count of rows is enough: the other two sizes follow from it.
         self._cells = cells = max(cells, self._cells if self._graphs else 0)

@@ -53,6 +53,10 @@ class Features(NamedTuple):
         return self.values.nbytes + sum(mask.nbytes for mask in self.masks.values())
 
 
+class Unsupported(NotImplementedError):
+    """Nor would the plain path read this model's pictures rightly."""
+
+
 class _Handed(Exception):
     """The language model was called, with these arguments."""
 
@@ -116,8 +120,11 @@ class Reader:
             filler * lead + own + filler * _MARGIN, (Media(span.start, span.stop, picture.digest, picture),)
         )
         inputs = arguments(self.processor, row, self.device)
+        if "cross_attention_mask" in inputs:
+            raise Unsupported("its text reads them by cross-attention")
         filled = inputs["input_ids"][0] == self.processor.placeholder
         text, given = self._handed({"input_ids": inputs["input_ids"]}), self._handed(inputs)
+        masks = self._masks(given.get("attention_mask"), span)
         for name in given.keys() - set(_REPEATED):
             if not _same(given[name], text.get(name)):
                 raise NotImplementedError(f"its language model takes {name}")
@@ -128,7 +135,6 @@ class Reader:
         positions, shift = None, 0
         if not _same(given.get("position_ids"), text.get("position_ids")):
             positions, shift = _positions(given["position_ids"].flatten(0, -2).cpu().numpy(), span)
-        masks = self._masks(given.get("attention_mask"), span)
         return Features(filled[span].nonzero()[:, 0].cpu().numpy(), values, positions, shift, masks)
 
     def _handed(self, given: dict[str, Any]) -> dict[Any, Any]:
@@ -145,7 +151,7 @@ class Reader:
                 continue
             sees = (mask[0, 0] == 0 if mask.is_floating_point() else mask[0, 0]).cpu()
             if (ahead := sees.triu(1)).sum() != ahead[span, span].sum():
-                raise NotImplementedError("its text attends to later tokens")
+                raise Unsupported("its text attends to later tokens")
             if ahead.any():
                 masks[kind] = sees[span, span].clone()
         if masks and getattr(self.view.config.get_text_config(), "attn_logit_softcapping", None):

@@ -19,7 +19,7 @@ from rlkit.memory import memory_limit
 from rlkit.model_input import Media, ModelInput
 from rlkit.models.forward.fused import fuse
 from rlkit.models.multimodal import tower_weights
-from rlkit.models.vision.features import Features, Reader, without_layers
+from rlkit.models.vision.features import Features, Reader, Unsupported, without_layers
 from rlkit.models.weights.twin import twin_with
 from rlkit.models.weights.view import Weights
 
@@ -41,6 +41,7 @@ class Tower:
         self.body, self.weights, self.processor = body, weights, processor
         self.cache_bytes = memory_limit() // 32
         self._parameters = tower_weights(body) if processor else []
+        self._refusal: str | None = None
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +64,8 @@ class Tower:
 
     def checked(self, row: ModelInput) -> ModelInput:
         """``row``, if this model can read its pictures."""
+        if row.media and self._refusal:
+            raise InputError(f"rlkit cannot show pictures to a {type(self.weights.model).__name__}: {self._refusal}.")
         if row.media:
             self._require().check(row)
         return row
@@ -82,6 +85,7 @@ class Tower:
             with self._autocast():
                 self._reader(trained=False).probe()
         except NotImplementedError as error:
+            self._refusal = str(error) if isinstance(error, Unsupported) else None
             return str(error)
         except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
             return f"its vision tower does not run apart ({type(error).__name__}: {error})"
