@@ -12,13 +12,14 @@ recipes = {
 
 # .ci/lowest installs and tests the lower bounds, which it finds here as "name>=version".
 EXTRAS = {
+    "8bit": ["bitsandbytes>=0.50"],
     "data": ["datasets>=4.7", "openpyxl>=3.1.5", "pyarrow>=21"],
     "gymnasium": ["gymnasium>=1"],
     "judge": ["openai>=2"],
     "lora": ["peft>=0.19"],
     "mcp": ["mcp>=2.1,<3"],
     "mlflow": ["mlflow>=3.10"],
-    "qlora": ["bitsandbytes>=0.49", "peft>=0.19"],
+    "qlora": ["bitsandbytes>=0.50", "peft>=0.19"],
     "ray": ["ray>=2.61,<2.62"],  # collectors/ray/cluster.py relies on two of its private names
     "reasoning-gym": ["reasoning-gym>=0.1.25"],
     "report": ["plotly>=6"],
@@ -40,7 +41,7 @@ EXTRAS["test"] = [
     *EXTRAS["benchmarks"],
     *(item for name in TESTED for item in EXTRAS[name]),
 ]
-EXTRAS["docs"] = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
+EXTRAS["docs"] = ["zensical", "mkdocstrings-python"]
 EXTRAS["lint"] = ["ruff", "mypy", "import-linter", "types-cachetools", "types-PyYAML", "types-tqdm", "types-psutil"]
 
 setup(

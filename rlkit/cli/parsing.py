@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -62,13 +63,23 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
     for file in [base, *files] if base.exists() else files:
         text = _read_file(file, hints)
         try:
-            parser.set_defaults(parser.parse_string(text, defaults=False).as_dict())
+            values = parser.parse_string(text, defaults=False).as_dict()
+            parser.set_defaults(_unset_by(values, script.Config) | values)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
+    parser.set_defaults(
+        _unset_by([word.partition("=")[0][2:] for word in argv if word.startswith("--")], script.Config)
+    )
     parsed = parser.parse_args(argv)
     config = script.Config(**{field.name: parsed[field.name] for field in dataclasses.fields(script.Config)})
     config.recipe = command_name(path)
     return config
+
+
+def _unset_by(names: Collection[str], config: Any) -> dict[str, Any]:
+    """Of two flags that say the same thing, one that is given later replaces the other, by its metadata ``unsets``."""
+    given = [field for field in dataclasses.fields(config) if field.name in names]
+    return {name: value for field in given for name, value in field.metadata.get("unsets", {}).items()}
 
 
 def _read_file(path: Path, hints: Mapping[str, Any]) -> str:
@@ -82,20 +93,29 @@ def _read_file(path: Path, hints: Mapping[str, Any]) -> str:
         raise InputError(f"--config {path} cannot be read as YAML in UTF-8: {error}") from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f'--config {path} must have a line "name: value" for each flag.')
-    seen = set()
+    seen, faults = set(), []
     for i, (key, value) in enumerate(root.value):
         name, place = str(key.value), f"{path}, line {key.start_mark.line + 1}"
         if name in seen:
-            raise InputError(f"{place}: {name} is given twice. Keep one.")
-        if name.partition(".")[0] not in hints:
-            raise InputError(f"{place}: there is no flag {name!r}.{_advice(name, hints)}")
+            faults.append(f"{place}: {name} is given twice. Keep one.")
+        elif name.partition(".")[0] not in hints:
+            faults.append(f"{place}: there is no flag {name!r}.{_advice(name, hints)}")
         seen.add(name)
         kind, empty = hints.get(name), value.tag.endswith(":null")
         if _is_list(kind) and not isinstance(value, yaml.SequenceNode):
             root.value[i] = key, yaml.SequenceNode("tag:yaml.org,2002:seq", [] if empty else [value])
         elif empty and kind and type(None) not in typing.get_args(kind):
-            raise InputError(f"{place}: {name} has no value. Give one, or remove the line.")
+            faults.append(f"{place}: {name} has no value. Give one, or remove the line.")
+        elif typing.get_origin(kind) is typing.Literal and value.value not in (options := typing.get_args(kind)):
+            faults.append(f"{place}: {name} must be one of {', '.join(options)}.")
+    _refuse(faults)
     return yaml.serialize(root, explicit_start=True)  # Else a lone "name:" is taken for text.
+
+
+def _refuse(faults: Sequence[str]) -> None:
+    """All at once: a config that was written for another tool has dozens."""
+    if faults:
+        raise InputError("\n  ".join([f"{len(faults)} settings need a change:", *faults]) if faults[1:] else faults[0])
 
 
 def _is_list(kind: Any) -> bool:
@@ -126,6 +146,9 @@ def _arranged(argv: Sequence[str], hints: Mapping[str, Any], folder: Path) -> tu
             flags.append([word])
         else:
             flags[-1].append(word)
+    names = [match[1] for flag, *_ in flags[1:] if (match := re.match(r"--([A-Za-z][\w-]*)($|[=.+])", flag))]
+    unknown = [name for name in dict.fromkeys(names) if name not in (*hints, "config", "help", "print_config")]
+    _refuse([f"There is no flag --{name}.{_advice(name, hints)}" for name in unknown])
     files: list[Path] = []
     joined: dict[str | int, list[str]] = {}
     for i, (name, *values) in enumerate(flags[1:]):
@@ -136,7 +159,5 @@ def _arranged(argv: Sequence[str], hints: Mapping[str, Any], folder: Path) -> tu
             continue
         if hints.get(name[2:]) is bool:
             values = values or ["true"]
-        elif (bare := name[2:].partition("=")[0]) not in hints and (instead := instead_of(bare)):
-            raise InputError(f"There is no flag --{bare}. {instead}")
         joined.setdefault(name if name in lists else i, [name]).extend(values)
     return files, flags[0] + [word for flag in joined.values() for word in flag]

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from rlkit.data import column, row_media
+from rlkit.data import ROLE_STRIDE, column, row_media
 from rlkit.model_input import Media
 
 MOST_CALLS, MOST_TOKENS, MOST_CHARACTERS = 64, 1024, 8192
@@ -54,7 +54,7 @@ class CallTrees:
     def describe(self, rows: Sequence[int]) -> dict[str, Any]:
         """``calls``, ``num_calls``, ``tokens`` and ``log_probs`` of the episode with these rows: see docs/runs.md."""
         calls = sorted((call for row in rows for call in self._calls(row)), key=lambda call: call.turn)
-        group = int(self._batch["group"][rows[0]])
+        group = int(self._batch["group"][rows[0]]) % ROLE_STRIDE
         texts = {GROUP_PROMPT: self._prompts[group]} if group in self._prompts else {}
         record: dict[str, Any] = {"calls": [], "num_calls": len(calls), "tokens": [], "log_probs": []}
         for number, call in enumerate(calls[:MOST_CALLS]):

@@ -23,6 +23,7 @@ from rlkit.models.forward.passes import for_each_pass
 from rlkit.models.forward.trunk import PartialGradient
 from rlkit.models.saved_names import present_names
 from rlkit.objectives import Objective
+from rlkit.training.adamw import Optim, make_adamw
 from rlkit.training.schedule import Schedule
 from rlkit.training.totals import Totals, Values, reduced, total_loss
 
@@ -42,7 +43,10 @@ class Learner:
         objective: The loss, with its model.
         learning_rate: For AdamW.
         weight_decay: For AdamW.
-        optimizer: Your own, in the place of AdamW and its two settings.
+        betas: For AdamW.
+        eps: For AdamW.
+        optim: ``"adamw_8bit"`` keeps Adam's moments in 8 bits, with bitsandbytes. It cannot train sharded weights.
+        optimizer: Your own, in the place of AdamW and its settings.
         schedule: The factor on the learning rate, given the number of steps taken.
         max_grad_norm: Clip the gradient to this norm; ``None`` does not clip.
         token_budget: The most distinct tokens in a micro-batch, its trunk included; chosen for the machine by
@@ -58,6 +62,9 @@ class Learner:
         learning_rate: float = 1e-6,
         *,
         weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        optim: Optim = "adamw_torch",
         optimizer: torch.optim.Optimizer | None = None,
         schedule: Callable[[int], float] | None = None,
         max_grad_norm: float | None = 1.0,
@@ -88,10 +95,11 @@ class Learner:
             for model in self._models():
                 sharding.shard(model)
             sharding.copy_from_first(self._weights().values())
+        self._optim = optim
         self._given_optimizer, self._given_budget = optimizer is not None, token_budget
         if optimizer is None:
-            groups = [g | {"params": x} for g in objective.parameter_groups() for x in sharding.apart(g["params"])]
-            optimizer = torch.optim.AdamW(groups, lr=learning_rate, weight_decay=weight_decay, fused=True)
+            settings = {"lr": learning_rate, "weight_decay": weight_decay, "betas": betas, "eps": eps}
+            optimizer = make_adamw(optim, objective.parameter_groups(), objective, **settings)
         self.optimizer = optimizer
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self.steps = 0
@@ -129,6 +137,7 @@ class Learner:
             # By name: the optimiser's own numbers depend on whether the model is sharded.
             "optimizer": {name: self.optimizer.state.get(weight, {}) for name, weight in weights.items()},
             "settings": self.optimizer.state_dict()["param_groups"] if self._given_optimizer else None,
+            "optim": self._optim,
             "steps": self.steps,
             "bad_updates": self._bad_updates,
             "lowered_budget": self.token_budget if self.token_budget != self._given_budget else None,
@@ -137,6 +146,10 @@ class Learner:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The settings of your own optimiser are restored too. Those given to this learner stay as given."""
+        if (saved := state.get("optim", "adamw_torch")) != self._optim:
+            raise InputError(
+                f"The checkpoint has the moments of --optim {saved}, not of {self._optim}. Go on with that."
+            )
         weights = self._weights()
         moments = {}
         for name, old in present_names(state["weights"], weights, "learner").items():

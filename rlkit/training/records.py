@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlkit.data import column, group_rewards
+from rlkit.data import ROLE_STRIDE, column, group_rewards
 from rlkit.data.batch import MEDIA, RESERVED, leaves
 from rlkit.training.call_tree import MOST_CHARACTERS, CallTrees, cut
 
@@ -32,10 +32,11 @@ def step_records(batch: TensorDict, tokenizer: Any) -> list[Record]:
 def rows_to_show(batch: TensorDict) -> TensorDict:
     """Up to 8 episodes of each of 2 groups: the first group and the first other one with spread."""
     rewards = group_rewards(batch)
-    first, *others = sorted(rewards)
-    chosen = [first, *sorted(others, key=lambda group: len(set(rewards[group])) < 2)[:1]]
-    episodes = torch.cat([batch["episode"][batch["group"] == group].unique()[:_EPISODES] for group in chosen])
-    return batch[torch.isin(batch["episode"], episodes)]
+    with_spread = {group % ROLE_STRIDE for group, own in rewards.items() if len(set(own)) > 1}
+    groups, episodes = batch["group"] % ROLE_STRIDE, batch["episode"] % ROLE_STRIDE
+    first, *others = groups.unique().tolist()
+    chosen = [first, *sorted(others, key=lambda group: group not in with_spread)[:1]]
+    return batch[torch.isin(episodes, torch.cat([episodes[groups == group].unique()[:_EPISODES] for group in chosen]))]
 
 
 def episode_records(batch: TensorDict, tokenizer: Any = None) -> list[Record]:
@@ -43,7 +44,7 @@ def episode_records(batch: TensorDict, tokenizer: Any = None) -> list[Record]:
     own = {key[0]: column(batch, key) for key, leaf in leaves(batch).items() if not isinstance(leaf, torch.Tensor)}
     roles = own.get("role")
     own = {name: values for name, values in own.items() if name not in _OF_A_ROW}
-    numbers = {key: column(batch, key) for key in ("group", "episode", "reward")}
+    numbers = _numbers(batch)
     rewards = {name: values.tolist() for name, values in batch.get("rewards", {}).items()}
     trees = None if tokenizer is None else CallTrees(batch, tokenizer)
     records: list[Record] = []
@@ -53,7 +54,9 @@ def episode_records(batch: TensorDict, tokenizer: Any = None) -> list[Record]:
         record["rewards"] = {name: values[i] for name, values in rewards.items()}
         record["columns"] = {name: _cell(values[i]) for name, values in own.items() if name not in RESERVED}
         if roles and any(roles[row] for row in rows):
-            record["roles"] = {roles[row] or "": {"reward": numbers["reward"][row]} for row in rows}
+            record["roles"] = {
+                roles[row] or "": {"reward": numbers["reward"][row], "rewards": _scores(rewards, row)} for row in rows
+            }
         if trees and len(records) < EPISODES_WITH_CALLS:
             record |= trees.describe(rows)
         records.append(record)
@@ -64,7 +67,7 @@ def add_outcomes(records: list[Record], batch: TensorDict) -> None:
     """Give each record, and each of its roles, what training made of it, from the whole ``batch`` afterwards."""
     if not records:
         return
-    groups, episodes, rewards = (column(batch, key) for key in ("group", "episode", "reward"))
+    groups, episodes, rewards = _numbers(batch).values()
     named = batch.get("role", None) is not None
     roles = [role or "" for role in column(batch, "role")] if named else [""] * len(batch)
     in_group, in_episode = _rows_by(zip(groups, roles, strict=True)), _rows_by(zip(episodes, roles, strict=True))
@@ -85,6 +88,17 @@ def add_outcomes(records: list[Record], batch: TensorDict) -> None:
         record["step_episodes"] = len(set(episodes))
         for role, part in record.get("roles", {"": record}).items():
             part["training"] = outcome(record, role)
+
+
+def _numbers(batch: TensorDict) -> dict[str, list[Any]]:
+    """Each row's ids, which are the same for all the roles of an episode, and its reward."""
+    return {key: (batch[key] % ROLE_STRIDE).tolist() for key in ("group", "episode")} | {
+        "reward": column(batch, "reward")
+    }
+
+
+def _scores(rewards: dict[str, list[float]], row: int) -> dict[str, float]:
+    return {name: values[row] for name, values in rewards.items() if not math.isnan(values[row])}
 
 
 def _rows_by(keys: Any) -> dict[Any, list[int]]:

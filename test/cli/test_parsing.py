@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -241,3 +242,67 @@ def test_dapos_penalty_is_the_papers_at_any_length_limit(argv, limit, soft):
         [{"tokens": {"id": [1] * (n + 1), "sampled": [False] + [True] * n}, "reward": 1.0} for n in sizes]
     )
     assert (2 * penalty(batch)["reward"] - 1).tolist() == [1.0, 0.5, 0.0]
+
+
+OPEN_R1 = {
+    "model_name_or_path": "a/b",
+    "attn_implementation": "flash_attention_2",
+    "dataset_prompt_column": "problem",
+    "do_eval": "false",
+    "gradient_checkpointing_kwargs": "{use_reentrant: false}",
+    "hub_strategy": "every_save",
+    "log_level": "info",
+    "logging_first_step": "true",
+    "lr_scheduler_kwargs": "{min_lr_rate: 0.1}",
+    "overwrite_output_dir": "true",
+    "per_device_eval_batch_size": "16",
+    "reward_funcs": "[accuracy]",
+}
+
+
+def test_all_the_faults_of_a_foreign_config_are_named_at_once_with_what_to_do():
+    text = "".join(f"{name}: {value}\n" for name, value in OPEN_R1.items())
+    with pytest.raises(InputError, match="13 settings") as in_file:
+        parse_file(text + "num_train_epochs: 1\nlr_scheduler_type: cosine_with_min_lr")
+    with pytest.raises(InputError, match="12 settings") as as_flags:
+        parse(*(word for name, value in OPEN_R1.items() for word in (f"--{name}", value)))
+    for error in (in_file, as_flags):
+        for name, line in zip(OPEN_R1, str(error.value).splitlines()[1:], strict=False):
+            assert re.search(rf"{name}'?\. .*(--|Remove it)", line)
+    assert str(in_file.value).endswith("line 14: lr_scheduler_type must be one of constant, linear, cosine.")
+
+
+@pytest.mark.parametrize("recipe", ["grpo", "sft"])
+@pytest.mark.parametrize(
+    ("text", "argv", "steps"),
+    [
+        ("max_steps: -1\nnum_train_epochs: 1.5", "", 4),
+        ("max_steps: 9", "--num_train_epochs 2", 5),
+        ("num_train_epochs: 2", "--max_steps 7", 7),
+    ],
+)
+def test_the_later_of_epochs_and_steps_sets_the_length_and_steps_are_saved(recipe, text, argv, steps):
+    Path("rows.jsonl").write_text('{"prompt": "a", "completion": "b", "answer": "b"}\n' * 10)
+    flags = "--data rows.jsonl --prompts_per_step 4" + " --reward exact_match" * (recipe == "grpo")
+    config = parse_file(text, *flags.split(), *argv.split(), recipe=recipe)
+    config.build_tasks() if recipe == "grpo" else config.build_conversations()
+    assert config.max_steps == parse_file(config.as_yaml(), recipe=recipe).max_steps == steps
+
+
+def test_epochs_are_refused_beside_steps_and_without_rows():
+    with pytest.raises(InputError, match="both set"):
+        parse("--num_train_epochs", "1", "--max_steps", "5")
+    Path("game.py").write_text("class Game:\n    def reset(self, task): pass")
+    with pytest.raises(InputError, match="known number of rows"):
+        parse("--num_train_epochs", "1", "--env", "game.py:Game").build_tasks()
+
+
+@pytest.mark.parametrize(
+    ("argv", "named"),
+    [("--epsilon 0.1 --delta 3", "--epsilon and --delta"), ("--trust_region cispo", "--trust_region"), ("", None)],
+)
+def test_a_trust_region_that_cannot_act_is_named_at_the_start(argv, named, caplog):
+    parse(*argv.split(), "--mini_batches", "2")
+    assert not caplog.text
+    parse(*argv.split())
+    assert f"so {named} will have no effect" in caplog.text if named else not caplog.text

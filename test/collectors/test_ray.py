@@ -140,6 +140,14 @@ class TestOnOneCluster:
                 listening += [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
+    def test_workers_find_a_file_with_relative_imports(self, tmp_path):
+        (package := tmp_path / "ray_test_package").mkdir()
+        (package / "scale.py").write_text("SCALE = 5")
+        (package / "own.py").write_text("from .scale import SCALE\ndef score(completions): return [SCALE] * 2")
+        tasks = rlkit.Tasks(ROWS, resolve(f"{package}/own.py:score", {}, "--reward"))
+        with on_ray(tasks, tiny_policy(), workers=1) as collector:
+            assert next(collector)["reward"].tolist() == [5] * 8
+
     def test_an_env_may_use_signals(self, own):
         with on_ray(rlkit.Tasks(ROWS, env=own("Timed")), tiny_policy(), workers=1) as collector:
             assert next(collector)["reward"].tolist() == [1] * 8

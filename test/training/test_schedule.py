@@ -1,7 +1,9 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import TrainingArguments
+from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
 from rlkit import InputError
 from rlkit.training import Schedule
@@ -19,3 +21,9 @@ def test_the_warm_up_is_as_long_as_in_transformers(given):
 def test_a_warm_up_without_a_length_is_refused(given, words):
     with pytest.raises(InputError, match=words):
         Schedule(warmup_steps=given)
+
+
+def test_a_decay_ends_at_its_least_rate_as_in_transformers():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    [theirs] = get_cosine_with_min_lr_schedule_with_warmup(optimizer, 0, 10, min_lr_rate=0.1).lr_lambdas
+    assert list(map(Schedule("cosine", 0, 10, 0.1), range(11))) == pytest.approx(list(map(theirs, range(11))))

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from rlkit.cli.plugins import as_file
 from rlkit.errors import InputError
 
 
@@ -28,6 +29,8 @@ PATH = {"path": names_files}
 """Field metadata: the value may name a file, a folder or a glob. The saved config has it as an absolute path."""
 NAME_OR_PATH = {"path": _looks_like_path}
 """The same, or ``file.py:name``. A bare word, such as ``code``, is a name even beside a folder that is so called."""
+CODE = NAME_OR_PATH | {"code": True}
+"""The same, or ``package.module:name``. The saved config has a module of the working folder as its file."""
 ONCE = {"once": True}
 """Field metadata: the flag is about this start of the run, and is not in the saved config."""
 
@@ -87,6 +90,8 @@ class BaseConfig:
         """Every flag, such that ``--config`` repeats the run from any folder."""
         values = dataclasses.asdict(self)
         for field in dataclasses.fields(self):
+            if field.metadata.get("code") and (names := values[field.name]):
+                values[field.name] = as_file(names) if isinstance(names, str) else list(map(as_file, names))
             if is_path := field.metadata.get("path"):
                 values[field.name] = _absolute(values[field.name], is_path)
             elif field.metadata.get("once"):

@@ -38,9 +38,9 @@ class ConversationConfig(LearnerConfig, DataConfig):
         def read(source: Any, split: str | None = None) -> rlkit.Conversations:
             return rlkit.Conversations(source, pairs=self.pairs, split=split, **self.data_settings())
 
-        if not self.data:
-            return read(self.generated("train")), read(self.generated("test"))
-        return read(self.data, self.split), self.read_held_out(read)
+        train = read(self.data or self.generated("train"), self.split)
+        self.count_steps(train.size, self.prompts_per_step)
+        return train, self.read_held_out(read) if self.data else read(self.generated("test"))
 
     def text_settings(self) -> dict[str, Any]:
         """How a conversation becomes tokens."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import rlkit
 from rlkit.cli.config.model import DEFAULT_MODEL, ModelConfig
 from rlkit.cli.config.run import RunConfig
+from rlkit.errors import InputError
 
 
 @dataclass(kw_only=True)
@@ -15,9 +16,19 @@ class LearnerConfig(ModelConfig, RunConfig):
     default_model_learning_rate: float | None = None
     """The default rate for SmolLM2-135M-Instruct alone, which needs a far higher one than larger models."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    """After the warm-up: constant, or down to 0 at max_steps."""
+    """After the warm-up: constant, or down to min_lr_rate at max_steps."""
+    min_lr_rate: float = 0.0
+    """The share of the learning rate at which a linear or cosine decay ends."""
     warmup_steps: float = 0.0
     """Steps over which the learning rate rises; below 1, a share of max_steps."""
+    optim: Literal["adamw_torch", "adamw_8bit"] = "adamw_torch"
+    """adamw_8bit, from bitsandbytes, keeps Adam's moments in 2 bytes for each weight, and not in 8."""
+    adam_beta1: float = 0.9
+    """The decay of Adam's mean gradient."""
+    adam_beta2: float = 0.999
+    """The decay of Adam's mean squared gradient."""
+    adam_epsilon: float = 1e-8
+    """Added to Adam's denominator."""
     weight_decay: float = 0.0
     """For AdamW."""
     max_grad_norm: float | None = 1.0
@@ -47,6 +58,11 @@ class LearnerConfig(ModelConfig, RunConfig):
             rate = self.usual_learning_rate if rate is None else rate
             self.learning_rate = float(f"{10 * rate:.12g}") if self.lora_r else rate
         self.at_least(1e-12, "max_grad_norm", "lora_alpha")
+        self.at_least(1e-30, "adam_epsilon")
+        if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
+            raise InputError("--adam_beta1 and --adam_beta2 must be at least 0, and below 1.")
+        self.fractions("min_lr_rate")
+        self.only_with(self.lr_scheduler_type != "constant", "--lr_scheduler_type linear or cosine", "min_lr_rate")
         self.at_least(1, "num_iterations", "mini_batches", "token_budget", "lora_r")
         self.only_with(self.lora_r, "--lora_r", "lora_alpha", "lora_target_modules")
 
@@ -63,9 +79,10 @@ class LearnerConfig(ModelConfig, RunConfig):
 
     def learner_settings(self) -> dict[str, Any]:
         """For ``Learner``."""
-        schedule = rlkit.training.Schedule(self.lr_scheduler_type, self.warmup_steps, self.max_steps)
+        schedule = rlkit.training.Schedule(self.lr_scheduler_type, self.warmup_steps, self.max_steps, self.min_lr_rate)
         same = self.values("learning_rate", "weight_decay", "max_grad_norm", "token_budget", "mini_batches", "seed")
-        return same | {"schedule": schedule, "epochs": self.num_iterations}
+        adam = {"optim": self.optim, "betas": (self.adam_beta1, self.adam_beta2), "eps": self.adam_epsilon}
+        return same | adam | {"schedule": schedule, "epochs": self.num_iterations}
 
     def build_learner(self, objective: rlkit.objectives.Objective) -> rlkit.Learner:
         return rlkit.Learner(objective, **self.learner_settings())

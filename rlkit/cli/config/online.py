@@ -6,6 +6,7 @@ from typing import Any, Literal
 import rlkit
 from rlkit.cli.config.collector import CollectorConfig
 from rlkit.cli.config.learner import LearnerConfig
+from rlkit.cli.config.tasks import HeldOut
 from rlkit.errors import InputError
 
 
@@ -33,6 +34,13 @@ class OnlineConfig(LearnerConfig, CollectorConfig):
         self.fractions("engine_correction_min")
         bounds = ("engine_correction_max", "engine_correction_min")
         self.only_with(self.engine_correction != "none", "--engine_correction truncate or mask", *bounds)
+
+    def build_tasks(self) -> tuple[rlkit.Tasks, HeldOut]:
+        tasks, held_out = super().build_tasks()
+        rows = getattr(tasks, "size", None)
+        # An env that deals its own problems has one empty row.
+        self.count_steps(None if rows == 1 and not self.data else rows, self.prompts_per_step)
+        return tasks, held_out
 
     def same_tokens(self, policy: rlkit.Policy, other: rlkit.Policy | rlkit.ScalarModel, flag: str) -> None:
         """A second model reads the policy's token ids. It may know further tokens."""

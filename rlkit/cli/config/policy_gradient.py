@@ -1,11 +1,17 @@
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import rlkit
 from rlkit.cli.config.online import OnlineConfig
 from rlkit.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_OF_LATER_UPDATES = ("trust_region", "epsilon", "delta", "cispo_", "sapo_")
+"""How the flags start that act only once the ratio current / old has left 1."""
 
 
 @dataclass(kw_only=True)
@@ -53,6 +59,13 @@ class PolicyGradientConfig(OnlineConfig):
         if (self.overlong_length or 0) > (self.max_completion_length or 0):
             raise InputError(
                 f"--overlong_length must be at most --max_completion_length, {self.max_completion_length}."
+            )
+        idle = [f"--{name}" for name in self.given() if name.startswith(_OF_LATER_UPDATES)]
+        if idle and self.mini_batches * self.num_iterations == 1:
+            logger.warning(
+                "With one update for each batch the ratio is always 1, so %s will have no effect. "
+                "For more updates, raise --mini_batches or --num_iterations.",
+                " and ".join(idle),
             )
 
     def loss_settings(self) -> dict[str, Any]:

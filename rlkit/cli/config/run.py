@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import rlkit
 from rlkit.cli.config.base import ONCE, BaseConfig
+from rlkit.errors import InputError
 from rlkit.run_folder import RunFolder
 
 
@@ -13,8 +15,10 @@ from rlkit.run_folder import RunFolder
 class RunConfig(BaseConfig):
     output_dir: str | None = None
     """The run's folder; a fresh one under runs/ by default."""
-    max_steps: int = 100
-    """A step is one round of collection, with all its updates."""
+    max_steps: int = field(default=100, metadata={"unsets": {"num_train_epochs": None}})
+    """A step is one round of collection, with all its updates. -1 with --num_train_epochs."""
+    num_train_epochs: float | None = field(default=None, metadata={"unsets": {"max_steps": -1}})
+    """Passes over the data, in the place of --max_steps: epochs x rows / prompts_per_step steps, rounded up."""
     eval_steps: int | None = None
     """Evaluate this often, beside before the first step and after the last, and keep the best model."""
     save_steps: int = 50
@@ -32,10 +36,24 @@ class RunConfig(BaseConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "max_steps", "eval_steps", "save_total_limit")
+        if self.num_train_epochs is None:
+            self.at_least(1, "max_steps")
+        elif self.max_steps != -1:
+            raise InputError("--max_steps and --num_train_epochs both set the run's length. Give one of them.")
+        self.at_least(1e-9, "num_train_epochs")
+        self.at_least(1, "eval_steps", "save_total_limit")
         self.at_least(0, "save_steps", "save_minutes")
         self.only_with(self.save_steps, "checkpoints (--save_steps above 0)", "save_total_limit", "save_minutes")
         self.only_with(self.output_dir, "--output_dir", "resume")
+
+    def count_steps(self, rows: int | None, rows_per_step: int) -> None:
+        """Turn ``num_train_epochs`` into ``max_steps``, which is then what the run saves."""
+        if self.num_train_epochs is None:
+            return
+        if not rows:
+            raise InputError("--num_train_epochs needs data with a known number of rows. Use --max_steps.")
+        self.max_steps = max(1, math.ceil(round(self.num_train_epochs * rows / rows_per_step, 9)))
+        self.num_train_epochs = None
 
     def check_place(self) -> None:
         if self.output_dir and os.environ.get("RANK", "0") == "0":
