@@ -3,8 +3,11 @@
 from collections.abc import Callable
 
 from rlkit.envs.adapters.gymnasium import GymEnv, gym_tasks
+from rlkit.envs.adapters.openenv import OpenEnv
 from rlkit.envs.adapters.reasoning_gym import reasoning_gym_tasks
 from rlkit.envs.adapters.textarena import TextArenaEnv, textarena_tasks
+from rlkit.envs.adapters.trl import TRLEnv
+from rlkit.envs.adapters.verifiers import verifiers_tasks
 from rlkit.envs.builtin.arithmetic import arithmetic
 from rlkit.envs.builtin.calculator import calculator, calculator_demonstrations
 from rlkit.envs.builtin.countdown import countdown
@@ -27,7 +30,7 @@ from rlkit.tasks.sources import read_rows
 from rlkit.tasks.task import Task, TaskSource
 from rlkit.tasks.tasks import Tasks
 
-BUILT_IN: dict[str, Callable[..., Tasks]] = {
+BUILT_IN: dict[str, Callable[..., Tasks | Env]] = {
     "arithmetic": arithmetic,
     "calculator": calculator,
     "code": code,
@@ -37,10 +40,12 @@ BUILT_IN: dict[str, Callable[..., Tasks]] = {
     "instructions": instructions,
     "math": math,
     "nim": nim,
+    "openenv": OpenEnv,
     "reasoning_gym": reasoning_gym_tasks,
     "textarena": textarena_tasks,
+    "verifiers": verifiers_tasks,
 }
-"""The tasks that ``--env NAME`` selects. Each is called as ``make(split="train" or "test", seed=0, **options)``."""
+"""What ``--env NAME`` selects: an env's class, or ``make(split="train" or "test", seed=0, **options)``."""
 
 __all__ = [
     "BUILT_IN",
@@ -50,9 +55,11 @@ __all__ = [
     "MCPTools",
     "Message",
     "Mixture",
+    "OpenEnv",
     "Prompt",
     "Sandbox",
     "Step",
+    "TRLEnv",
     "Task",
     "TaskSource",
     "Tasks",
@@ -77,4 +84,5 @@ __all__ = [
     "reasoning_gym_tasks",
     "textarena_tasks",
     "unit_test_reward",
+    "verifiers_tasks",
 ]

@@ -12,6 +12,7 @@ from typing import Any, SupportsFloat
 from rlkit import background
 from rlkit.chat import Tools, as_messages
 from rlkit.envs import Env, Step
+from rlkit.envs.adapters.trl import TRLEpisode
 from rlkit.episodes.agents.episode import AgentEpisode, Runner
 from rlkit.episodes.agents.host import AgentHost
 from rlkit.episodes.awaitables import result_of
@@ -48,9 +49,11 @@ class _EnvClient:
             if not (hasattr(env, "reset") and hasattr(env, "step")):
                 raise InputError(
                     f"An env needs the methods reset and step, which {type(env).__name__} lacks. "
-                    "For --env, a function that makes tasks must take the argument split."
+                    "For --env, a function that makes tasks must take the argument split. "
+                    "A class for TRL goes in --environment_factory, or in rlkit.envs.TRLEnv."
                 )
             prompt = await self._call(env.reset, trace.task.copy(), patience=0.25)
+            trace.env = env if isinstance(env, TRLEpisode) else None
             try:
                 await self._turns(env, prompt)
             except LimitReached:

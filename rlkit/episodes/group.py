@@ -87,6 +87,9 @@ async def _add(group: Group, traces: Sequence[Trace], sampling: Sampling, traine
             failure = "".join(traceback.format_exception(error)) if (error := scores.errors.get(name)) else ""
             group.failures.setdefault(f"rewards/{name}", []).append(failure)
     _assign(whole, scores)
+    for trace in whole if not scores.errors else ():  # What failed or hung may still be using its instance.
+        if trace.env:
+            trace.env.release()
     extra = {trace.episode: {name: values[i] for name, values in scores.extra.items()} for i, trace in enumerate(whole)}
     logged = {name: sum(values) / len(values) for name, values in scores.metrics.items()}
     shared = {"temperature": sampling.temperature, "sampling": sampling.cuts}
@@ -116,6 +119,7 @@ def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
             t.calls[-1].text if isinstance(x, str) else t.turns for t, x in zip(traces, prompts, strict=True)
         ],
         "completion_ids": [trace.sampled_ids() for trace in traces],
+        **({"environments": [trace.env.environment for trace in traces]} if traces[0].env else {}),
     }
 
 

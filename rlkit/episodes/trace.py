@@ -73,6 +73,7 @@ class Trace:
         failure: The traceback, if its env or agent failed.
         too_long: Says how long the prompt is, if that kept it from starting.
         role_rewards: What an agent gave each role, by name.
+        env: One from TRL, whose instance the rewards read.
     """
 
     task: Task
@@ -87,6 +88,7 @@ class Trace:
     failure: str = ""
     too_long: str = ""
     role_rewards: dict[str, dict[str, float]] = field(default_factory=dict)
+    env: Any = None
 
     def fail(self, stop_reason: str, failure: str) -> None:
         """End it unscored."""

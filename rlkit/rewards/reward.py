@@ -42,7 +42,7 @@ class Reward:
 
     def check(self, columns: Sequence[str]) -> None:
         for argument in self._required:
-            if argument not in (*STANDARD_ARGUMENTS, *_ON_REQUEST, *columns):
+            if argument not in (*STANDARD_ARGUMENTS, *_ON_REQUEST, "environments", *columns):
                 raise InputError(
                     f'The reward {self.name} needs "{argument}", which is not a column of the data '
                     f"(other columns: {', '.join(columns) or 'none'}) nor one of {', '.join(STANDARD_ARGUMENTS)}. "
@@ -103,6 +103,8 @@ def _sequence(value: Any) -> Any:
 
 
 def _copy(name: str, value: Any) -> Any:
+    if name == "environments":  # Live objects, which may hold connections.
+        return list(value)
     if name == "completion_ids":  # deepcopy would visit every id.
         return [list(ids) for ids in value]
     return as_pil(value) if isinstance(value, list) else value

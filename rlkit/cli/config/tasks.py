@@ -38,6 +38,8 @@ class TaskConfig(PromptConfig, DataConfig):
     """A built-in task, or file.py:name of an env class or of a function that makes tasks. Without it or data: sums."""
     env_options: dict[str, Any] = field(default_factory=dict, metadata=NAME_OR_PATH)
     """Keyword arguments for it."""
+    environment_factory: str | None = field(default=None, metadata=NAME_OR_PATH)
+    """file.py:name of an environment's class as TRL takes it, or of a dict of them."""
     tools: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
     """Tools for the model, each a built-in name or file.py:function."""
     agent: str | None = field(default=None, metadata=NAME_OR_PATH)
@@ -52,12 +54,13 @@ class TaskConfig(PromptConfig, DataConfig):
         self.only_with(self.reward, "--reward", "reward_weights")
         self.only_with(self.env, "--env", "env_options")
         self.only_with(not self.agent, "no --agent, which brings its own", "tools")
-        if self.needs_reward and self.data and not (self.reward or self.env or self.agent):
+        self.only_with(not (self.env or self.agent), "no --env and no --agent", "environment_factory")
+        if self.needs_reward and self.data and not (self.reward or self.env or self.agent or self.environment_factory):
             raise InputError("--data needs --reward: a built-in name such as math_answer, or file.py:function.")
 
     @property
     def on_default_task(self) -> bool:
-        return not (self.data or self.agent) and self.env in (None, _DEFAULT_ENV)
+        return not (self.data or self.agent or self.environment_factory) and self.env in (None, _DEFAULT_ENV)
 
     @property
     def evaluates(self) -> bool:
@@ -65,13 +68,13 @@ class TaskConfig(PromptConfig, DataConfig):
         return any(name.startswith("eval_") for name in self.given())
 
     def code_files(self) -> list[str]:
-        names = (*self.reward, *self.eval_reward, *self.tools, self.env or "", self.agent or "")
-        files = (name.rpartition(":")[0] for name in names)
+        names = (*self.reward, *self.eval_reward, *self.tools, self.env, self.agent, self.environment_factory)
+        files = (name.rpartition(":")[0] for name in names if name)
         return super().code_files() + [file for file in files if file.lower().endswith(".py")]
 
     def build_tasks(self) -> tuple[rlkit.Tasks, HeldOut]:
         """The tasks to train on, and any that are held out: a dict, if ``--eval_data`` names its sets."""
-        if (self.data or self.agent) and not self.env:
+        if (self.data or self.agent or self.environment_factory) and not self.env:
             return self._from_rows(None)
         make = resolve(self.env or _DEFAULT_ENV, rlkit.envs.BUILT_IN, "--env")
         if not callable(make):
@@ -152,11 +155,14 @@ class TaskConfig(PromptConfig, DataConfig):
         return resolve(self.agent, {}, "--agent") if file and is_function else rlkit.episodes.Command(self.agent)
 
     def _with_tools(self, env: Any) -> Any:
-        if not self.tools:
+        tools = [resolve(name, rlkit.envs.TOOLS, "--tools") for name in self.tools]
+        if self.environment_factory:
+            return rlkit.envs.TRLEnv(resolve(self.environment_factory, {}, "--environment_factory"), tools)
+        if not tools:
             return env
         if env is not None:
             raise InputError(f"--tools does not apply to --env {self.env}, which plays its own turns.")
-        return functools.partial(rlkit.ToolEnv, [resolve(name, rlkit.envs.TOOLS, "--tools") for name in self.tools])
+        return functools.partial(rlkit.ToolEnv, tools)
 
 
 def _takes(function: Any, name: str) -> bool:
