@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from rlkit.data import episode_tokens, sum_by
+from rlkit.data.batch import EXPERTS
 from rlkit.errors import InputError
 from rlkit.models import Policy
 from rlkit.objectives.pairs import PairObjective, pair_rows
@@ -44,7 +45,7 @@ class DPOLoss(PairObjective):
 
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         chosen, rejected = pair_rows(batch)
-        scores = self.model(batch, replay=False)
+        scores = self.model(batch.exclude(EXPERTS))
         device = scores.log_prob.device
         sampled, reference = (batch["tokens", name].to(device) for name in ("sampled", "ref_log_prob"))
         log_ratio = sum_by((scores.log_prob - reference).where(sampled, 0).sum(1), batch["episode"])

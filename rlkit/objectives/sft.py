@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlkit.data.batch import EXPERTS
 from rlkit.objectives.objective import Objective
 
 
@@ -19,6 +20,6 @@ class SFTLoss(Objective):
 
     def losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         plain = batch.exclude("temperature", "sampling").set("temperature", torch.ones_like(batch["temperature"]))
-        scores = self.model(plain, replay=False)
+        scores = self.model(plain.exclude(EXPERTS))
         sampled = batch["tokens", "sampled"].to(scores.entropy.device)
         return {"loss_objective": self.add_up(-scores.log_prob, batch)}, {"entropy": scores.entropy[sampled]}
