@@ -21,7 +21,7 @@ from rlkit.errors import InputError
 from rlkit.models import lora as adapters
 from rlkit.models.forward.backbone import Backbone, States
 from rlkit.models.forward.passes import score_rows
-from rlkit.models.forward.probe import find_head
+from rlkit.models.forward.probe import body_of, find_head
 from rlkit.models.forward.truncation import cuts, kept_tokens
 from rlkit.models.pretrained import Pretrained
 from rlkit.models.weights.view import named_values
@@ -66,7 +66,7 @@ class Policy(Pretrained):
                 self.causal_lm, self.weights, self.processor, "it computes its logits in its own way"
             )
         else:
-            self.backbone = Backbone(self.causal_lm.base_model, self.weights, self.processor)
+            self.backbone = Backbone(body_of(self.causal_lm), self.weights, self.processor)
         if self.tokenizer is not None and (config := getattr(self.causal_lm, "generation_config", None)) is not None:
             # A base model's config lacks the token with which its chat template ends a turn.
             own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []

@@ -90,7 +90,7 @@ def decode_step(
     paths = RowPaths(prefixes, tails, sum(widths) - 1, inputs.rows, cells, copies)
 
     def run(token: Tensor, position: Tensor, attention: Attention) -> Tensor:
-        body = snapshot.model.base_model
+        body = snapshot.body
         hidden = body(
             input_ids=token[None],
             position_ids=position[None],

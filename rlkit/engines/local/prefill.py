@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,11 +31,9 @@ def prefill(
     tree = PrefixTree(prompts, [known for _, known in matches])
     new = torch.empty(len(tree.tokens), shape.numbers, dtype=snapshot.dtype, device=device)
     if len(tree.tokens):
-        attention = tree_attention(tree, device, snapshot.dtype, snapshot.model.base_model, inputs, encoded)
+        attention = tree_attention(tree, device, snapshot.dtype, snapshot.body, inputs, encoded)
         known = [piece for run in tree.runs for piece in _cached(matches[run.row][0], run.shared, run.known)]
-        if known:
-            places = np.concatenate([np.setdiff1d(np.arange(len(tree.positions)), tree.queries), tree.queries])
-            order = torch.from_numpy(places.argsort()).to(device)
+        order = torch.from_numpy(tree.places).to(device) if known else None
 
         *earlier, own = (shape.named(shape.grouped(content)) for content in (*known, new))
         last = next(reversed(shape.written), None)
@@ -47,7 +44,7 @@ def prefill(
                 own[name].copy_(x[0])
             if name == last:
                 raise _HaveAll
-            if not known:
+            if order is None:
                 return x.to(new.dtype)
             # A tensor at a time: for all at once, this would be as large as the cache.
             return torch.cat([piece[name] for piece in (*earlier, own)], 1).index_select(1, order)[None]
@@ -55,8 +52,10 @@ def prefill(
         def keep_and_attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
             return attention(q, keep(layer.names[0], k), keep(layer.names[1], v), layer)
 
+        attention.paths.keep = keep
+        attention.paths.known = lambda name: torch.cat([piece[name] for piece in earlier], 1)[None]
         with contextlib.suppress(_HaveAll):
-            snapshot.model.base_model(**attention.inputs() | {"rlkit_attention": keep_and_attend}, use_cache=False)
+            snapshot.body(**attention.inputs() | {"rlkit_attention": keep_and_attend}, use_cache=False)
 
     for nodes, prompt, (entry, length) in zip(tree.index, prompts, matches, strict=True):
         rest = new.index_select(0, torch.from_numpy(tree.queries.searchsorted(nodes[length : len(prompt)])).to(device))

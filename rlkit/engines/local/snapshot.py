@@ -15,6 +15,7 @@ from rlkit.models import Policy
 from rlkit.models.forward import experts, kernels
 from rlkit.models.forward.attention import IMPLEMENTATION
 from rlkit.models.forward.fused import fuse
+from rlkit.models.forward.probe import body_of
 from rlkit.models.forward.stock import is_like
 from rlkit.models.multimodal import modules_of, tower_weights
 from rlkit.models.weights.adapter_layers import AdaptedLinear
@@ -63,6 +64,7 @@ class Snapshot:
             fuse(module, self.dtype, decoding=True)
         for joined in self._joined:
             joined.install()
+        self.body = body_of(self.model) if fast else None
         self._packed_experts = {module for module in modules if packs and experts.is_grouped(module)}
 
     @torch.no_grad()

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkit.models.forward import experts, kernels, operations
 from rlkit.models.forward.recurrence import with_recurrence
 from rlkit.models.forward.sparse_attention import with_paths
-from rlkit.models.forward.stock import is_like, is_rms_norm, is_swiglu, with_fast_rotary
+from rlkit.models.forward.stock import Norm, gate_activation, is_like, rms_norm, with_fast_rotary
 
 
 def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decoding: bool = False) -> None:
@@ -29,19 +28,13 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
     weights, children = module._parameters, module._modules
     if _is_plain_linear(module) and (decoding or dtype == torch.float32):
         module.forward = lambda x: operations.linear(x, weights["weight"], weights["bias"])
-    elif is_rms_norm(module) and decoding:
-        epsilon = module.variance_epsilon
-        module.forward = lambda x: torch.rms_norm(x, x.shape[-1:], weights["weight"], epsilon)
-    elif is_rms_norm(module):
-        epsilon = module.variance_epsilon
-        module.forward = lambda x: operations.RMSNorm.apply(
-            x, weights["weight"], epsilon, dtype, "_feeds_a_block" in vars(module)
-        )
+    elif norm := rms_norm(module):
+        module.forward = _norm(module, norm, dtype, decoding)
     elif isinstance(module, GradientCheckpointingLayer):
         for child in module.children():  # Not the norms within them, whose outputs some models clip in place.
             vars(child)["_feeds_a_block"] = True
-    elif is_swiglu(module):
-        module.forward = _swiglu(children["gate_proj"], children["up_proj"], children["down_proj"], decoding)
+    elif activation := gate_activation(module):
+        module.forward = _gated(children["gate_proj"], children["up_proj"], children["down_proj"], activation, decoding)
     elif experts.is_experts(module):
         module.forward = functools.partial(experts.forward, module, dtype, accumulating)
     elif experts.is_llama4_block(module):
@@ -49,22 +42,55 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
     elif forward := with_recurrence(module) or with_paths(module) or with_fast_rotary(module):
         module.forward = forward
     elif accumulating and _is_plain_table(module) and operations.can_add_in_place(weights.get("weight")):
-        module.forward = lambda ids: operations.Embedding.apply(ids, weights["weight"], module.padding_idx)
+        module.__class__ = _on_table(type(module))
     elif type(module).__name__.endswith("RotaryEmbedding") and dtype != torch.float32 and not decoding:
         # Its tables take the format of its first argument. In fp32, they would promote queries and keys.
         tables = module.forward
         module.forward = lambda x, *args, **kwargs: tables(x.detach().to(dtype), *args, **kwargs)
 
 
-def _swiglu(gate: Any, up: Any, down: Any, decoding: bool) -> Callable[[Tensor], Tensor]:
-    if decoding and _is_plain_linear(gate) and _is_plain_linear(up):
+def _norm(module: Any, norm: Norm, dtype: torch.dtype, decoding: bool) -> Callable[[Tensor], Tensor]:
+    weights, (epsilon, offset) = module._parameters, norm
+    has_weight = weights.get("weight") is not None
+
+    def gain(x: Tensor) -> Tensor:
+        if not has_weight:
+            return x.new_ones(x.shape[-1], dtype=torch.float32)
+        return weights["weight"].float() + offset if offset else weights["weight"]
+
+    def decode(x: Tensor) -> Tensor:
+        if not has_weight or (weight := gain(x)).dtype == x.dtype:
+            return torch.rms_norm(x, x.shape[-1:], weight if has_weight else None, epsilon)
+        return torch.rms_norm(x.float(), x.shape[-1:], weight.float(), epsilon).to(x.dtype)
+
+    if decoding:
+        return decode
+    # One without a weight may stand in a part that is kept in float32.
+    return lambda x: operations.RMSNorm.apply(
+        x, gain(x), epsilon, dtype if has_weight else x.dtype, "_feeds_a_block" in vars(module)
+    )
+
+
+def _gated(gate: Any, up: Any, down: Any, activation: str, decoding: bool) -> Callable[[Tensor], Tensor]:
+    if decoding and activation == "silu" and _is_plain_linear(gate) and _is_plain_linear(up):
         a, b = gate._parameters, up._parameters
         return lambda x: down.forward(kernels.gated_linear(x, a["weight"], a["bias"], b["weight"], b["bias"]))
     if decoding:
-        return lambda x: down.forward(F.silu(gate.forward(x), inplace=True).mul_(up.forward(x)))
+        return lambda x: down.forward(operations.activate(gate.forward(x), activation).mul_(up.forward(x)))
     if _is_plain_linear(down) and down.bias is None and not (down._forward_hooks or down._forward_pre_hooks):
-        return lambda x: operations.SwiGLU.apply(gate(x), up(x), down.weight)
-    return lambda x: down(operations.SwiGLU.apply(gate(x), up(x), None))
+        return lambda x: operations.SwiGLU.apply(gate(x), up(x), down.weight, activation)
+    return lambda x: down(operations.SwiGLU.apply(gate(x), up(x), None, activation))
+
+
+class _Table(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        return operations.Embedding.apply(ids, self._parameters["weight"], self.padding_idx)
+
+
+@functools.cache
+def _on_table(kind: type) -> type:
+    """``kind``, with ``_Table`` in the place of ``nn.Embedding``. A subclass still scales its rows."""
+    return _Table if kind is nn.Embedding else type(kind.__name__, (kind, _Table), {})
 
 
 def _is_plain_linear(module: Any) -> bool:
@@ -72,7 +98,8 @@ def _is_plain_linear(module: Any) -> bool:
 
 
 def _is_plain_table(module: Any) -> bool:
-    if not is_like(module, nn.Embedding) or "weight" not in module._parameters or module._parameters.changes:
+    own = isinstance(module, nn.Embedding) and "forward" not in vars(module)
+    if not own or "weight" not in module._parameters or module._parameters.changes:
         return False
     # On a GPU, index_add_ adds in no fixed order.
     return module._parameters.get("weight").is_cpu and not (

@@ -82,7 +82,8 @@ class _Settings(NamedTuple):
 
 def _logits(products: Tensor, scale: float, softcap: float | None) -> Tensor:
     logits = products.float() if scale == 1 else products.float() * scale
-    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+    # The cap is tanh, written as a sigmoid, which is several times as fast on a CPU.
+    return logits if softcap is None else (logits * (2 / softcap)).sigmoid_().mul(2 * softcap).sub_(softcap)
 
 
 def _slices(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlkit.models.forward import kernels
+
+_GELU = (8 / math.pi) ** 0.5, 0.044715 * (8 / math.pi) ** 0.5
+"""``gelu(x) = x sigmoid(a x + b x ** 3)``."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -116,32 +120,57 @@ def _d_normalise(
 
 
 class SwiGLU(torch.autograd.Function):
-    """Keeps only its inputs for the backward pass. Given the next layer's weight, it applies that too."""
+    """Or GeGLU. Keeps only its inputs for the backward pass. Given the next layer's weight, it applies that too."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
-        weight = None if weight is None else weight.to(gate.dtype)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, activation: str = "silu") -> Tensor:
+        weight, ctx.activation = None if weight is None else weight.to(gate.dtype), activation
         ctx.save_for_backward(gate, up, weight)
-        return _gated(gate, up) if weight is None else kernels.linear(_gated(gate, up), weight)
+        return _gated(gate, up, activation) if weight is None else kernels.linear(_gated(gate, up, activation), weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         d_gated = grad if weight is None else kernels.linear(grad, weight.T)
-        d_gate, d_up, gated = _d_gated(d_gated, gate, up, ctx.needs_input_grad[2])
-        return d_gate, d_up, None if gated is None else _d_weight(grad, gated)
+        d_gate, d_up, gated = _d_gated(d_gated, gate, up, ctx.activation, ctx.needs_input_grad[2])
+        return d_gate, d_up, None if gated is None else _d_weight(grad, gated), None
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    """SiLU, or GELU in its tanh form, without autograd."""
+    if activation == "silu":
+        return F.silu(x)
+    return _gelu_share(x).mul_(x) if _is_cpu_float32(x) else F.gelu(x, approximate="tanh")
+
+
+def _is_cpu_float32(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32
+
+
+def _gelu_share(x: Tensor) -> Tensor:
+    """``gelu(x) / x`` by a sigmoid, which is several times as fast as tanh on a CPU."""
+    return torch.addcmul(x.new_tensor(_GELU[0]), x, x, value=_GELU[1]).mul_(x).sigmoid_()
 
 
 @kernels.fused_on_gpu
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
+def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return activate(gate, activation).mul_(up)
 
 
 @kernels.fused_on_gpu
-def _d_gated(grad: Tensor, gate: Tensor, up: Tensor, trained: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def _d_gated(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str, trained: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The two gradients and, if the next layer's weight is ``trained``, ``_gated`` again."""
-    active = F.silu(gate)
-    return torch.ops.aten.silu_backward(grad, gate).mul_(up), active * grad, active.mul_(up) if trained else None
+    if activation == "silu":
+        active, d_gate = F.silu(gate), torch.ops.aten.silu_backward(grad, gate)
+    elif _is_cpu_float32(gate):
+        active = (share := _gelu_share(gate)) * gate
+        slope = torch.addcmul(gate.new_tensor(_GELU[0]), gate, gate, value=3 * _GELU[1]).mul_(active)
+        d_gate = slope.lerp_(gate.new_ones(()), share).mul_(grad)
+    else:
+        active, d_gate = activate(gate, activation), torch.ops.aten.gelu_backward(grad, gate, approximate="tanh")
+    return d_gate.mul_(up), active * grad, active.mul_(up) if trained else None
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from rlkit.models.forward.attention import IMPLEMENTATION, Layer
 from rlkit.models.forward.cache_shape import CacheShape, Name
 from rlkit.models.forward.head import Head
-from rlkit.models.forward.sparse_attention import with_paths
+from rlkit.models.forward.sparse_attention import SPARSE_KINDS, with_paths
 from rlkit.models.forward.tree import PrefixTree
 from rlkit.models.forward.tree_attention import TreeAttention
+from rlkit.models.weights.twin import with_children
 from rlkit.models.weights.view import Weights
 
 _ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
@@ -29,15 +30,20 @@ _LIMIT = re.compile(r".*window(_size)?|attention_chunk_size|.*floor(_scale)?|ind
 def why_no_tree(body: Any, model: Any) -> str | None:
     """Why ``body``, which is ``model`` without its head, cannot run on a prefix tree; ``None`` if it can."""
     config = body.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    kinds = set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+        "chunked_attention",
+        *SPARSE_KINDS,
+    }
     if kinds or any(isinstance(module, nn.Conv1d) for module in body.modules()):
         return f"it has {', '.join(sorted(kinds)) or 'convolution'} layers"
     tree = PrefixTree(list(_ROWS))
     try:
         fast = _with_short_limits(_fast(model, body))
-        got = fast(**TreeAttention(tree, body.device, torch.float32).inputs(), use_cache=False).last_hidden_state
+        got = fast(**TreeAttention(tree, body.device, torch.float32).inputs(), use_cache=False)[0]
         plain = _with_short_limits(_in_float32(model, body, _attn_implementation_internal="eager"))
-        expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False).last_hidden_state
+        expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False)[0]
     except NotImplementedError as error:
         return str(error)
     except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
@@ -60,11 +66,20 @@ def cache_shape(body: Any, model: Any) -> CacheShape | None:
     return CacheShape(dict(seen)) if len(dict(seen)) == len(seen) else None
 
 
+def body_of(model: Any) -> Any:
+    """``model`` without its output layer. Llama 4 has no such part, and gets a copy that shares all else."""
+    if model.base_model is not model:
+        return model.base_model
+    head = model.get_output_embeddings()
+    owner = next(module for module in model.modules() if head in module.children())
+    return with_children(model, owner, {name: nn.Identity() if x is head else x for name, x in owner._modules.items()})
+
+
 @torch.no_grad()
 def find_head(model: Any) -> Head | None:
     """The model's output layer, if its logits are exactly ``Head`` applied to the last hidden state."""
     plain, seen = _in_float32(model, model, merge=True), {}
-    if type(plain.get_output_embeddings()) is not nn.Linear or model.base_model is model:
+    if type(plain.get_output_embeddings()) is not nn.Linear:
         return None
 
     def spread(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -74,7 +89,10 @@ def find_head(model: Any) -> Head | None:
         return seen["products"].clone()
 
     plain.get_output_embeddings().register_forward_hook(spread)
-    plain.base_model.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0]))
+    if model.base_model is model:
+        seen["hidden"] = body_of(plain)(input_ids=torch.tensor(_ROWS[:1], device=model.device), use_cache=False)[0]
+    else:
+        plain.base_model.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0]))
     logits = plain(input_ids=torch.tensor(_ROWS[:1], device=model.device), use_cache=False).logits
     head = Head.of(model)
     if len(seen) == 3 and _close(seen["input"], seen["hidden"]):

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 from rlkit.models.forward import operations
 
 _ROTARY = "apply_rotary_pos_emb"
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu"}
 
 
 def is_like(module: nn.Module, stock: type[nn.Module]) -> bool:
@@ -22,13 +23,47 @@ def is_like(module: nn.Module, stock: type[nn.Module]) -> bool:
     return "forward" not in vars(module) and _code(type(module)) == _code(stock)
 
 
-def is_rms_norm(module: nn.Module) -> bool:
-    return is_like(module, llama.LlamaRMSNorm) and "weight" in module._parameters
+class Norm(NamedTuple):
+    """``x * rsqrt(mean(x ** 2) + epsilon) * (offset + weight)``. Without a weight, the offset is 1."""
+
+    epsilon: float
+    offset: int
 
 
-def is_swiglu(module: nn.Module) -> bool:
-    """Whether ``module`` computes ``down_proj(silu(gate_proj(x)) * up_proj(x))``."""
-    return is_like(module, llama.LlamaMLP) and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
+def rms_norm(module: nn.Module) -> Norm | None:
+    """The settings of an RMS norm. It is found by trying, since architectures spell it in many ways."""
+    own, weights = vars(module), {key: x for key, x in module._parameters.items() if x is not None}
+    if "Norm" not in type(module).__name__ or "forward" in own or module._modules or module._buffers:
+        return None
+    if weights.keys() - {"weight"} or any(weight.ndim != 1 for weight in weights.values()):
+        return None
+    settings = tuple((name, x) for name, x in own.items() if isinstance(x, int | float | str | tuple | None))
+    return _rms_norm(type(module), settings, tuple(module._parameters), len(weights["weight"]) if weights else 0)
+
+
+@functools.cache
+@torch.no_grad()
+def _rms_norm(kind: Any, settings: tuple[tuple[str, Any], ...], keys: tuple[str, ...], size: int) -> Norm | None:
+    own, module = dict(settings), object.__new__(kind)
+    epsilon = own.get("variance_epsilon", own.get("eps"))
+    if not isinstance(epsilon, float) or len(inspect.signature(kind.forward).parameters) != 2:
+        return None
+    weight = torch.arange(size or 96, dtype=torch.float32, device="cpu").cos() * bool(size)
+    x = (weight + torch.arange(len(weight), device="cpu")).sin() * weight.new_tensor([[epsilon**0.5], [1e4]])
+    vars(module).update(dict.fromkeys(keys) | own | ({"weight": weight} if size else {}))
+    try:
+        got = module.forward(x)
+    except (TypeError, AttributeError, ValueError, RuntimeError):
+        return None
+    for offset in (0, 1):
+        if torch.allclose(got, torch.rms_norm(x, weight.shape, weight + offset, epsilon), atol=1e-5):
+            return Norm(epsilon, offset)
+    return None
+
+
+def gate_activation(module: nn.Module) -> str | None:
+    """If ``module`` computes ``down_proj(f(gate_proj(x)) * up_proj(x))``: "silu" or "gelu", the tanh form, for f."""
+    return _ACTIVATIONS.get(type(module.act_fn).__name__) if is_like(module, llama.LlamaMLP) else None
 
 
 def with_fast_rotary(module: nn.Module) -> Callable[..., Any] | None:

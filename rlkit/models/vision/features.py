@@ -22,6 +22,7 @@ from rlkit.chat import Processor
 from rlkit.model_input import Media, ModelInput
 from rlkit.models.forward.tree import Ids
 from rlkit.models.vision.plain import arguments, text_token
+from rlkit.models.weights.twin import with_children
 from rlkit.pictures import Picture
 
 DEEP_FEATURES, DEEP_PLACES = "deepstack_visual_embeds", "visual_pos_masks"
@@ -63,21 +64,10 @@ class _Handed(Exception):
 
 def without_layers(body: Any) -> Any:
     """``body`` without its language model's layers. All other modules, and all weights, are its own."""
-    decoder = body.get_decoder()
-
-    def cut(module: nn.Module, path: list[str]) -> nn.Module:
-        new, children = object.__new__(type(module)), dict(module._modules)
-        if path:
-            children[path[0]] = cut(getattr(module, path[0]), path[1:])
-        else:
-            children = {name: child for name, child in children.items() if not isinstance(child, nn.ModuleList)}
-        vars(new).update(vars(module), _modules=children)
-        return new
-
-    name = next(name for name, module in body.named_modules() if module is decoder)
-    if not name:
+    if (decoder := body.get_decoder()) is body:
         raise NotImplementedError("its language model is no part of its own")
-    return cut(body, name.split("."))
+    kept = {name: child for name, child in decoder._modules.items() if not isinstance(child, nn.ModuleList)}
+    return with_children(body, decoder, kept)
 
 
 class Reader:

@@ -82,6 +82,17 @@ def twin_with(model: nn.Module, weights: Mapping[Tensor, Tensor]) -> Any:
     return twin(model, replace, checkpointing=False)
 
 
+def with_children(model: nn.Module, part: nn.Module, children: Mapping[str, nn.Module | None]) -> Any:
+    """``model``, with other ``children`` in ``part``. Only the modules on the way there are copied."""
+    new: Any = object.__new__(type(model))
+    vars(new).update({name: copy.copy(x) if "hooks" in name else x for name, x in vars(model).items()})
+    new._modules = dict(children if model is part else model._modules)
+    for name, child in model.named_children():
+        if part in child.modules():
+            new._modules[name] = with_children(child, part, children)
+    return new
+
+
 def _rebound(value: Any, copies: dict[int, nn.Module], depth: int = _MOST_WRAPPERS) -> Any:
     """``value`` with the ``copies`` in the place of the modules that it holds.
 

@@ -1,15 +1,16 @@
-"""The fast rotary is taken only where it is the model's own."""
+"""The fast rotary and norm are taken only where they are the model's own."""
 
 import functools
 
 import pytest
 import torch
 from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_model
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama import modeling_llama as llama
 
 from rlkit import LocalEngine, Policy
 from rlkit.engines import Request
-from rlkit.models.forward import operations
+from rlkit.models.forward import operations, stock
 
 
 @pytest.fixture
@@ -71,3 +72,25 @@ def test_a_decorator_on_the_attention_is_not_dropped():
     model = tiny_model()
     model.model.layers[0].self_attn.__class__ = Halved
     assert_plain_gradient(model, model)
+
+
+class EpsilonOutsideNorm(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
+
+
+class GroupedNorm(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * torch.rms_norm(x.unflatten(-1, (-1, 8)), [8], eps=self.variance_epsilon).flatten(-2)
+
+
+class GatedNorm(llama.LlamaRMSNorm):
+    def forward(self, x, gate=None):
+        return super().forward(x if gate is None else x * gate)
+
+
+def test_which_norms_are_rms_norms():
+    assert stock.rms_norm(llama.LlamaRMSNorm(16, 1e-5)) == (1e-5, 0)
+    assert stock.rms_norm(Gemma3RMSNorm(16, 1e-6)) == (1e-6, 1)
+    for other in (EpsilonOutsideNorm(16), GroupedNorm(16), GatedNorm(16), torch.nn.LayerNorm(16, bias=False)):
+        assert stock.rms_norm(other) is None
