@@ -16,9 +16,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/install
         with:
-          packages: -e .[test,tensorboard,wandb,trackio,mlflow]
+          packages: -e .[test,frameworks,tensorboard,wandb,trackio,mlflow]
           sandbox: true
       - run: pytest -m slow
+      - run: .ci/envs "$RUNNER_TEMP/envs"
 
   vllm:
     runs-on: ubuntu-latest
