@@ -26,6 +26,7 @@ EXTRAS = {
     "tensorboard": ["tensorboard>=2.20"],
     "textarena": ["textarena>=0.7.4"],
     "trackio": ["trackio>=0.39"],
+    "vision": ["torchvision"],  # for the processors of most families; it pins torch
     "vllm": ["vllm>=0.32,<0.37"],
     "wandb": ["wandb>=0.25"],
 }

@@ -33,6 +33,11 @@ class Case:
     def __post_init__(self) -> None:
         self.clock = time.process_time if self.cpu_time else time.perf_counter
         self.work = workloads.WORKLOADS[self.workload]
+        if self.work.model == workloads.VISION:
+            self.processor = transformers.AutoProcessor.from_pretrained(self.work.model)
+            self.processor.image_processor.do_image_splitting = False
+            self.rows = workloads.picture_rows(self.steps * self.work.prompts)
+            return
         self.problems = workloads.read_gsm8k(self.data)
         self.processor = transformers.AutoTokenizer.from_pretrained(self.tokenizer)
         self.rows = workloads.make_rows(self.work, self.problems, self.processor)

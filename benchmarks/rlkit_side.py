@@ -35,7 +35,7 @@ def run(case: Any) -> dict[str, Any]:
 
 def make_policy(case: Any) -> rlkit.Policy:
     work, dtype = case.work, getattr(torch, case.dtype)
-    model = workloads.load_model(work.model, dtype if work.lora else torch.float32, case.device)
+    model = workloads.load_model(work.model, dtype if work.lora else torch.float32, case.device, work.train_vision)
     return rlkit.Policy(rlkit.LoRA(work.lora).add_to(model) if work.lora else model, case.processor, dtype)
 
 
@@ -54,15 +54,18 @@ def _grpo(case: Any) -> dict[str, Any]:
         steps.append(case.clock() - started)
         updates.append(case.clock() - collected)
         assert metrics["grad_norm"] > 0 and not metrics.get("frac_reward_zero_std")
-    # Per weight and distinct token: 2 operations to sample, and 6 to train (4 where the weight is frozen).
     sampled = int(batch["tokens", "sampled"].sum())
+    result = {"steps": steps, "updates": updates, "sampled": sampled, "longest": int(batch["length"].max())}
+    if work.model == workloads.VISION:
+        return result
+    # Per weight and distinct token: 2 operations to sample, and 6 to train (4 where the weight is frozen).
     rows = [ids[: length - 1] for ids, length in zip(batch["tokens", "id"].numpy(), batch["length"], strict=True)]
     body = sum(m.weight.numel() for m in policy.backbone.body.modules() if isinstance(m, torch.nn.Linear))
     products = len(PrefixTree(rows).tokens) * body + sampled * policy.head.linear.weight.numel()
     unit = products / _matrix_rate(policy.dtype, case.device)
     update_limit = unit * (4 if work.lora else 6)
     limits = {"update_limit": update_limit, "limit": update_limit + 2 * unit * (work.method != "update")}
-    return {"steps": steps, "updates": updates, "sampled": sampled, "longest": int(batch["length"].max())} | limits
+    return result | limits
 
 
 def _collector(case: Any, policy: rlkit.Policy) -> rlkit.Collector:

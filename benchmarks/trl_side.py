@@ -94,7 +94,7 @@ def make_trainer(case: Any, stored: torch.dtype, folder: str, **options: Any) ->
         return trl.RewardTrainer(
             work.model, trl.RewardConfig(**settings, model_init_kwargs={"dtype": stored}), **options
         )
-    model = workloads.load_model(work.model, stored, case.device)
+    model = workloads.load_model(work.model, stored, case.device, work.train_vision)
     if work.method == "sft":
         return trl.SFTTrainer(model, trl.SFTConfig(**settings), **options)
     if work.method == "dpo":

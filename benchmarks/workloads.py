@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # Random weights in the shapes of these models, with SmolLM2's tokenizer.
 SHAPES: dict[str, dict[str, Any]] = {
@@ -88,6 +89,7 @@ class Workload:
         system_tokens: The length of a system prompt that all prompts share.
         prompt_tokens: Fill each prompt to this length with text of its own.
         shortest: Lengths rise from this to ``tokens`` within each group, by a constant factor.
+        train_vision: For the vision-language model, which gets new pictures at each step: train its tower too.
         command_line: Run GRPO through ``rlkit grpo``, as the other recipes always are.
         recompute: With activation checkpointing, on the command line.
         micro_batches: The peer's micro-batch sizes to try, the likeliest first. Without any, there is no peer.
@@ -105,6 +107,7 @@ class Workload:
     prompt_tokens: int = 0
     lora: int = 0
     shortest: int = 0
+    train_vision: bool = False
     command_line: bool = False
     recompute: bool = False
     micro_batches: tuple[int, ...] = (4, 2, 8)
@@ -124,6 +127,7 @@ _GPU_7B = replace(_GPU, model="Qwen2.5-7B", lora=16, micro_batches=(8,))
 _LONG = Workload(
     "2,000-token prompt, 1 x 4 x 32", prompts=1, generations=4, tokens=32, prompt_tokens=2000, micro_batches=(1,)
 )
+_PICTURES = Workload("SmolVLM-256M, 2 pictures x 8 x 24", model=VISION, prompts=2, tokens=24, micro_batches=(2, 1, 4))
 WORKLOADS = {
     "short": Workload("short prompts, 4 x 8 x 64", micro_batches=(2, 4, 8, 16)),
     "command": Workload("the same through `rlkit grpo`", command_line=True, micro_batches=()),
@@ -153,6 +157,10 @@ WORKLOADS = {
     "nemotron-h": Workload("Nemotron-H, 4 x 8 x 72", model="Nemotron-H", tokens=72, micro_batches=(2, 1, 4)),
     "gemma4": Workload("Gemma 4, 4 x 8 x 72", model="Gemma 4", tokens=72),
     "plain-path": Workload("Bloom (the plain path), 4 x 8 x 72", model="Bloom", tokens=72),
+    "pictures": _PICTURES,
+    "pictures-trained": replace(
+        _PICTURES, description="the same with the vision tower trained", train_vision=True, micro_batches=(1, 2)
+    ),
     "sft": Workload("SFT, 16 x 64", "sft", prompts=16, generations=1),
     "dpo": Workload("DPO, 4 pairs, 512 + 64", "dpo", generations=1, prompt_tokens=512, micro_batches=(1, 2)),
     "reward-model": Workload(
@@ -249,6 +257,16 @@ def make_rows(work: Workload, problems: list[dict[str, str]], tokenizer: Any) ->
     return rows
 
 
+def picture_rows(count: int) -> list[dict[str, Any]]:
+    """Each with a picture of its own: 512 x 512 pixels in patches of random colours."""
+    import numpy as np
+    from PIL import Image
+
+    patches = np.random.default_rng(0).integers(256, size=(count, 4, 4, 3), dtype=np.uint8)
+    prompt = [{"role": "user", "content": "Describe this picture."}]
+    return [{"prompt": prompt, "image": Image.fromarray(x.repeat(128, 0).repeat(128, 1))} for x in patches]
+
+
 def prompt_ids(rows: list[dict[str, Any]], tokenizer: Any) -> list[list[int]]:
     return [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
 
@@ -265,11 +283,16 @@ def tool_result(problems: list[dict[str, str]], tokenizer: Any, episode: int, tu
     return text_of(TOOL_TOKENS - 11, problems, 1000 + 7 * episode + turn, tokenizer)
 
 
-def load_model(name: str, dtype: Any, device: str) -> Any:
+def load_model(name: str, dtype: Any, device: str, train_vision: bool = False) -> Any:
     import torch
     import transformers
 
     torch.manual_seed(0)
+    if name == VISION:
+        model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device)
+        for part in (model.model.vision_model, model.model.connector):
+            part.requires_grad_(train_vision)
+        return model
     if name not in SHAPES:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     with torch.device(device):

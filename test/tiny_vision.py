@@ -147,7 +147,7 @@ def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToTe
     if kind not in tf.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     makers = {"idefics3": _idefics3, "gemma3": _gemma3, "gemma4": _gemma4, "mistral3": _mistral3}
-    with mock.patch.object(tf.ProcessorMixin, "check_argument_for_proper_class"):  # There is no video processor.
+    with mock.patch.object(tf.ProcessorMixin, "check_argument_for_proper_class"):  # It wants a video processor.
         processor, mark, parts = makers[kind]() if kind in makers else (_qwen if "qwen" in kind else _llava)(kind)
     processor.chat_template = _TEMPLATE.replace("PICTURE", mark)
     tokenizer = processor.tokenizer
@@ -175,9 +175,11 @@ def save_tiny_vision_model(folder, kind="idefics3", **settings):
     model.save_pretrained(folder)
     processor.tokenizer.chat_template = processor.chat_template
     processor.tokenizer.save_pretrained(folder)
+    if kind == "mistral3" or hasattr(processor, "video_processor"):
+        pytest.importorskip("torchvision")
     if hasattr(processor, "video_processor"):
-        processor.get_attributes = lambda: ["image_processor", "feature_extractor"][: 1 + (kind == "gemma4")]
-        del processor.video_processor
+        videos = {"gemma4": "Gemma4", "qwen2_5_vl": "Qwen2VL"}.get(kind, "Qwen3VL")
+        processor.video_processor = getattr(tf, f"{videos}VideoProcessor")(patch_size=4)
     processor.save_pretrained(folder)
     return folder
 

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import transformers
 from transformers import AutoProcessor
 
 from rlkit.chat import Processor
@@ -18,11 +17,6 @@ from rlkit.models.loading import find_file, hub_options
 from rlkit.models.lora import unwrap
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
-
-
-def no_videos() -> Any:
-    """Stands for the video processor, which a processor insists on, rlkit never calls, and needs torchvision."""
-    return object.__new__(transformers.BaseVideoProcessor)
 
 
 def with_processor(
@@ -71,8 +65,9 @@ def _load(model: Any, name: str, options: dict[str, Any]) -> Any | None:
         return None
     trust = bool(options.get("trust_remote_code"))
     try:
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=trust, video_processor=no_videos(), **hub)
+        processor = AutoProcessor.from_pretrained(source, trust_remote_code=trust, **hub)
     except (ImportError, OSError, ValueError) as error:
-        warnings.warn(f"{name} will refuse pictures, since its processor does not load: {error}", stacklevel=2)
+        cause = str(error).strip().partition(". ")[0]  # The rest may list every model that there is.
+        warnings.warn(f"{name} will refuse pictures, since its processor does not load: {cause}.", stacklevel=2)
         return None
     return processor if hasattr(processor, "image_processor") and getattr(processor, "image_token", None) else None

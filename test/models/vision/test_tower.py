@@ -62,12 +62,12 @@ def test_an_objective_that_differentiates_by_itself_reaches_the_tower():
     class Looking(SFTLoss):
         def forward(self, batch):
             output = super().forward(batch)
-            seen.append(gradient(policy.model.model.vision_tower, self.model(batch).log_prob.sum()))
+            seen.append(gradient(policy, self.model(batch).log_prob.sum()))
             return output
 
     policy, seen = tiny_vision_policy("llava", train_vision=True), []
     batch = picture_batch(policy)
-    expected = gradient(policy.model.model.vision_tower, plain_picture_log_probs(policy, batch).sum())
+    expected = gradient(policy, plain_picture_log_probs(policy, batch).sum())
     Learner(Looking(policy)).step(batch)
     assert relative_error(sum(seen), expected) < 1e-4
 
@@ -105,7 +105,7 @@ def test_an_engine_and_a_reference_keep_the_tower_that_they_were_given():
 @pytest.mark.slow
 @pytest.mark.parametrize("train_vision", [False, True])
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma4", "mistral3"])
 def test_training_exporting_and_resuming(tmp_path, kind, method, train_vision):
     if method == "qlora":
         pytest.importorskip("bitsandbytes")
