@@ -41,6 +41,8 @@ class LearnerConfig(ModelConfig, RunConfig):
     """The most distinct tokens in a micro-batch. It changes memory and speed, not the gradient."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    train_vision: bool = False
+    """Train a vision-language model's tower and connector too. With --lora_r, the adapter reaches them."""
     lora_r: int | None = None
     """Train a LoRA adapter of this rank, and freeze the model."""
     lora_alpha: float = 32.0
@@ -69,7 +71,11 @@ class LearnerConfig(ModelConfig, RunConfig):
     def model_settings(self) -> dict[str, Any]:
         targets = self.lora_target_modules or "all-linear"
         lora = rlkit.LoRA(self.lora_r, self.lora_alpha, targets, self.seed) if self.lora_r else None
-        return super().model_settings() | {"lora": lora, "shard": True} | self.values("gradient_checkpointing")
+        return (
+            super().model_settings()
+            | {"lora": lora, "shard": True}
+            | self.values("gradient_checkpointing", "train_vision")
+        )
 
     def build_scalar_model(self, name: str) -> rlkit.ScalarModel:
         """A reward model or a critic, to be trained."""

@@ -49,6 +49,7 @@ class Snapshot:
         for module in modules:
             # Hooks belong to the learner's modules: FSDP's, for one, would gather the learner's weights.
             module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
+            module._output_capturing_hooks_installed = False  # Or transformers would miss its own among them.
             if module._parameters.is_quantised and not packs:  # It goes on expanding the policy's weight.
                 self._users = {name: users for name, users in self._users.items() if users[0][0] is not module}
                 continue
