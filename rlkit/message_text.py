@@ -20,6 +20,9 @@ class MessageText(str):
         self.messages = messages
         return self
 
+    def __deepcopy__(self, memo: Any) -> MessageText:
+        return self
+
     def __getitem__(self, index: Any) -> str:
         if not (isinstance(index, int) and -len(self.messages) <= index < len(self.messages)):
             return super().__getitem__(index)

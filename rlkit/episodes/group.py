@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlkit.chat import as_messages
 from rlkit.data import ROLE_STRIDE
 from rlkit.data.batch import RESERVED
 from rlkit.engines import Sampling
@@ -16,6 +17,7 @@ from rlkit.episodes.agents.roles import by_role
 from rlkit.episodes.awaitables import result_of
 from rlkit.episodes.trace import Call, Trace, to_rows
 from rlkit.errors import InputError
+from rlkit.message_text import MessageText
 from rlkit.rewards.rubric import Scores, add_up
 
 
@@ -113,10 +115,14 @@ def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
         "messages": [trace.turns for trace in traces],
         "stop_reason": [trace.stop_reason for trace in traces],
         **{name: [value] * len(traces) for name, value in traces[0].task.row.items()},
-        "prompts": prompts,
+        "prompts": [
+            MessageText.of(x, as_messages(x, t.task.system_prompt)) if isinstance(x, str) else x
+            for t, x in zip(traces, prompts, strict=True)
+        ],
         # As in TRL, a completion has the form of its prompt.
         "completions": [
-            t.calls[-1].text if isinstance(x, str) else t.turns for t, x in zip(traces, prompts, strict=True)
+            MessageText.of(t.calls[-1].text, t.turns) if isinstance(x, str) else t.turns
+            for t, x in zip(traces, prompts, strict=True)
         ],
         "completion_ids": [trace.sampled_ids() for trace in traces],
         **({"environments": [trace.env.environment for trace in traces]} if traces[0].env else {}),

@@ -27,7 +27,6 @@ def read_episode(record: Record, hide: Callable[[Any], Any]) -> Record:
     return {
         "reward": number_or_none(record.get("reward")),
         "scores": [_score(role, _of(dict, part)) for role, part in roles.items()],
-        "rewards": [[name, number_or_none(value)] for name, value in _of(dict, record.get("rewards")).items()],
         "columns": [[name, as_text(value)] for name, value in _of(dict, record.get("columns")).items()],
         "stop_reason": as_text(record.get("stop_reason") or ""),
         "turns": turns,
@@ -70,7 +69,8 @@ def _part(part: Any) -> tuple[str, str]:
 def _score(role: str, part: Record) -> Record:
     training = _of(dict, part.get("training"))
     known = {name: number_or_none(training.get(name)) for name in _TRAINING} if training else None
-    return {"role": role, "reward": number_or_none(part.get("reward")), "training": known}
+    rewards = [[name, number_or_none(value)] for name, value in _of(dict, part.get("rewards")).items()]
+    return {"role": role, "reward": number_or_none(part.get("reward")), "rewards": rewards, "training": known}
 
 
 def _call(call: Record, tokens: list[str], log_probs: list[float | None], hide: Callable[[Any], Any]) -> Record:
@@ -81,6 +81,7 @@ def _call(call: Record, tokens: list[str], log_probs: list[float | None], hide: 
     return {name: _count(call.get(name)) for name in counts} | {
         "role": as_text(call.get("role") or ""),
         "trained": call.get("trained") is not False,
+        "lost": call.get("lost") is True,
         "input": as_text(call.get("input") or ""),
         "pictures": [as_text(name) for name in _of(list, call.get("pictures"))],
         "tokens": tokens,

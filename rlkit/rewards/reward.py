@@ -1,4 +1,4 @@
-"""How one reward function is called, and what it must return: TRL's convention."""
+"""How one reward function is called, and what it must return: TRL's convention, or else verl's."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from rlkit import background
 from rlkit.errors import InputError
 from rlkit.pictures import as_pil
+from rlkit.rewards.verl import VerlReward, is_verl
 
 RewardFunction = Callable[..., Any]
 
@@ -32,7 +33,10 @@ class Reward:
         inner = background.layers(function)[-1]
         self.function, self.weight = function, weight
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
-        parameters = inspect.signature(function).parameters.values()
+        parameters = list(inspect.signature(function).parameters.values())
+        if is_verl(function):
+            verl = VerlReward(function, self.name)
+            self.function, parameters = verl.call, verl.parameters
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in named):
             raise InputError(f'Rewards are called by keyword. Remove the "/" from the signature of {self.name}.')

@@ -170,6 +170,7 @@ class Tasks:
             self.env,
             self.rubric,
             system or self.system_prompt,
+            name=source if isinstance(source := row.get("data_source"), str) and source else None,
             origin=self.rows.origin(index),
             key=str(index if isinstance(self.rows, Rows) else self.rows.index(index)),
             tools=tools,

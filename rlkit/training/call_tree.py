@@ -31,6 +31,7 @@ class _Call:
     log_probs: Sequence[float] = ()
     media: Sequence[Media] = ()
     trained: bool = True
+    lost: bool = False
 
     def continues(self, other: _Call) -> bool:
         size = len(other.ids)
@@ -60,7 +61,7 @@ class CallTrees:
         for number, call in enumerate(calls[:MOST_CALLS]):
             node: dict[str, Any] = {"turn": call.turn, "input_length": call.start}
             node |= {"output_length": len(call.ids) - call.start} | ({"role": call.role} if call.role else {})
-            node |= {} if call.trained else {"trained": False}
+            node |= {} if call.trained else {"trained": False} | ({"lost": True} if call.lost else {})
             before, place = self._input(call, calls[:number], texts)
             seen = next((len(other.media) for other in calls if other.turn == place.get("parent")), 0)
             node |= {"pictures": [medium.data for medium in call.media[seen:]]} if call.media[seen:] else {}
@@ -103,7 +104,9 @@ class CallTrees:
             calls.append(_Call(turn, role, ids[: last + 1], start, own, media))
         for other in self._cell("untrained", row) or ():
             ids = [*other["input"], *other["output"]]
-            calls.append(_Call(other["turn"], other["role"], ids, len(other["input"]), trained=False))
+            calls.append(
+                _Call(other["turn"], other["role"], ids, len(other["input"]), trained=False, lost="lost" in other)
+            )
         return calls
 
     def _cell(self, name: str, row: int) -> Any:

@@ -306,3 +306,13 @@ def test_a_trust_region_that_cannot_act_is_named_at_the_start(argv, named, caplo
     assert not caplog.text
     parse(*argv.split())
     assert f"so {named} will have no effect" in caplog.text if named else not caplog.text
+
+
+def test_a_module_of_the_working_folder_is_saved_and_watched_as_its_file(tmp_path):
+    Path("mine").mkdir()
+    for name in ("__init__", "scores"):
+        Path(f"mine/{name}.py").touch()
+    config = parse("--reward", "mine.scores:right", "os.path:join", "--env", "mine:Game")
+    saved = parse_file(config.as_yaml())
+    assert saved.reward == [f"{tmp_path}/mine/scores.py:right", "os.path:join"]
+    assert config.code_files() == saved.code_files() == [f"{tmp_path}/mine/{x}.py" for x in ("scores", "__init__")]

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import rlkit
-from rlkit.cli.config.base import NAME_OR_PATH
+from rlkit.cli.config.base import CODE, NAME_OR_PATH
 from rlkit.cli.config.data import DataConfig
 from rlkit.cli.config.prompts import PromptConfig
-from rlkit.cli.plugins import resolve
+from rlkit.cli.plugins import as_file, resolve
 from rlkit.errors import InputError
 
 _DEFAULT_ENV = "arithmetic"
@@ -26,23 +26,23 @@ HeldOut: TypeAlias = "rlkit.Tasks | dict[str, rlkit.Tasks] | None"
 
 @dataclass(kw_only=True)
 class TaskConfig(PromptConfig, DataConfig):
-    reward: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
-    """Reward functions, each a built-in name or file.py:function."""
+    reward: list[str] = field(default_factory=list, metadata=CODE)
+    """Reward functions, each a built-in name, file.py:function or package.module:function."""
     reward_weights: list[float] = field(default_factory=list)
     """One for each reward; 1 by default."""
-    eval_reward: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
+    eval_reward: list[str] = field(default_factory=list, metadata=CODE)
     """Rewards for the held-out prompts, each of weight 1, in the place of those of training."""
     reward_timeout: float = _REWARD_TIMEOUT
     """Seconds after which a call of a reward counts as failed."""
-    env: str | None = field(default=None, metadata=NAME_OR_PATH)
+    env: str | None = field(default=None, metadata=CODE)
     """A built-in task, or file.py:name of an env class or of a function that makes tasks. Without it or data: sums."""
     env_options: dict[str, Any] = field(default_factory=dict, metadata=NAME_OR_PATH)
     """Keyword arguments for it."""
-    environment_factory: str | None = field(default=None, metadata=NAME_OR_PATH)
+    environment_factory: str | None = field(default=None, metadata=CODE)
     """file.py:name of an environment's class as TRL takes it, or of a dict of them."""
-    tools: list[str] = field(default_factory=list, metadata=NAME_OR_PATH)
+    tools: list[str] = field(default_factory=list, metadata=CODE)
     """Tools for the model, each a built-in name or file.py:function."""
-    agent: str | None = field(default=None, metadata=NAME_OR_PATH)
+    agent: str | None = field(default=None, metadata=CODE)
     """Plays the episodes: file.py:function, which is called with (task, endpoint), or a command in quotes."""
 
     needs_reward = True
@@ -69,7 +69,7 @@ class TaskConfig(PromptConfig, DataConfig):
 
     def code_files(self) -> list[str]:
         names = (*self.reward, *self.eval_reward, *self.tools, self.env, self.agent, self.environment_factory)
-        files = (name.rpartition(":")[0] for name in names if name)
+        files = (as_file(name).rpartition(":")[0] for name in names if name)
         return super().code_files() + [file for file in files if file.lower().endswith(".py")]
 
     def build_tasks(self) -> tuple[rlkit.Tasks, HeldOut]:

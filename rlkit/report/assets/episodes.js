@@ -94,7 +94,7 @@ function showCalls({ calls, num_calls: total }, group, search, searchAll) {
     const node = element("div", call.trained ? "call" : "call untrained",
       (total > 1 || call.role) && element("div", "role",
         element("b", "", `call ${call.turn}`), call.role && element("span", "tag", call.role),
-        !call.trained && element("span", "tag off", "not trained"),
+        !call.trained && element("span", "tag off", call.lost ? "never arrived: not trained" : "not trained"),
         [label, `${call.input_length} tokens in, ${call.output_length} out`].filter(Boolean).join(" · ")),
       sharedStart(call, calls, group), marked(call.input, searchAll, "input"),
       `${call.pictures}` !== `${call.turn === calls[0].turn ? ofPrompt : ""}` && showPictures(call.pictures, group), sampledText(call, search));
@@ -118,11 +118,13 @@ function showMessages(messages, group, search, searchAll) {
 }
 
 function showScore(score, group) {
-  const { role, reward, training } = score;
+  const { role, reward, rewards, training } = score;
   const shaped = training?.reward != null && figure(training.reward) !== figure(reward);
-  return element("span", `score ${role && standing(score, group)}`,
+  const parts = role && rewards.length === 1 ? [] : rewards.map(([name, value]) => quiet(`${name}: ${figure(value)}`));
+  const total = element("span", `score ${role && standing(score, group)}`,
     element("b", "reward", role && `${role}: `, reward == null ? "not scored" : `reward ${figure(reward)}`),
     shaped && quiet(` shaped to ${figure(training.reward)}`), training?.advantage != null && quiet(` advantage ${figure(training.advantage)}`));
+  return [total, ...parts];
 }
 
 const showColumns = (texts, search) => texts.map((text) => element("span", "column quiet", pieces(text, search)));
@@ -131,10 +133,9 @@ function showEpisode(episode, group, search, matches, shared) {
   const searchAll = !view.sampled && search;
   const calls = showsCalls(episode) && showCalls(episode, group, search, searchAll);
   const messages = showsMessages(episode) && [...showMessages(episode.turns, group, search, searchAll), calls && folded("Sampled tokens", calls)];
-  const facts = [...episode.rewards.map(([name, value]) => `${name}: ${figure(value)}`), episode.stop_reason && `ended: ${episode.stop_reason}`];
   const edge = episode.scores.length === 1 ? standing(episode.scores[0], group) : "";
   return element("article", `episode ${edge} ${matches(episode, group) ? "" : "unmatched"}`,
-    element("header", "", episode.scores.map((score) => showScore(score, group)), facts.map(quiet),
+    element("header", "", episode.scores.map((score) => showScore(score, group)), quiet(episode.stop_reason && `ended: ${episode.stop_reason}`),
       showColumns(columnTexts(episode).filter((text) => !shared.includes(text)), searchAll)),
     messages && episode.prompt.length > 0 && element("div", "prompt", quiet("Its own prompt"), showMessages(episode.prompt, group, searchAll, searchAll)),
     element("div", "turns", messages || calls));
