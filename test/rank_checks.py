@@ -70,7 +70,7 @@ def gradients():
             check_gradient(batch, aggregation=aggregation, token_budget=token_budget)
     for options in ({"lora": True}, {"recompute": True}, {"lora": True, "recompute": True}, {"max_grad_norm": 0.01}):
         check_gradient(batch, token_budget=30, **options)
-    for kind in ("qwen3_moe", "gpt2", "lfm2"):
+    for kind in ("qwen3_moe", "gpt2", "qwen3_5_text"):
         check_gradient(batch, kind=kind, token_budget=40)
     check_gradient(batch, tolerance=0.1, dtype="bfloat16")
     for kept in (batch["group"] == 1, batch["episode"] == 0):  # With one episode, a rank has nothing to train on.
@@ -103,7 +103,7 @@ def scoring_and_sampling():
 def rounding():
     """Every rank rounds its shards as one process rounds the whole, and the master weights stay exact."""
     batch = GroupAdvantage()(ragged_batch(groups=3))
-    for options in ({}, {"recompute": True}, {"kind": "qwen3_moe", "lora": True}, {"kind": "lfm2"}):
+    for options in ({}, {"recompute": True}, {"kind": "qwen3_moe", "lora": True}, {"kind": "qwen3_5_text"}):
         learner, plain, reference = sharded_pair(dtype="bfloat16", token_budget=1, **options)
         policy, alone = learner.objective.model, Policy(plain, dtype="bfloat16")
         for scorer in (policy, reference):

@@ -45,11 +45,19 @@ FAST = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8},
     "cohere": {"logit_scale": 0.3},
     "phi": {},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 6,
+    },
     "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 PLAIN = {
     "mamba": {"state_size": 4, "initializer_range": 0.1},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
     "bloom": {},
 }
 

@@ -18,7 +18,8 @@ class LoRA:
     """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` draws its start.
 
     ``"all-linear"`` is every linear layer of the text model but the output, and a mixture's experts. A vision
-    tower and its connector are left out, unless the model is loaded with ``train_vision``.
+    tower and its connector are left out, unless the model is loaded with ``train_vision``. So is a Mamba layer's
+    output, since the fused kernel that plain ``transformers`` trains with would pass over its adapter.
     """
 
     r: int = 16
@@ -30,7 +31,8 @@ class LoRA:
         peft = import_extra("peft", "lora")
         targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
         everything = targets in ("all-linear", ["all-linear"])
-        unused = "|".join(map(re.escape, modules_of(model, frozen_weights(model, train_vision))))
+        left_out = [*modules_of(model, frozen_weights(model, train_vision)), *_mamba_outputs(model) * everything]
+        unused = "|".join(map(re.escape, left_out))
         experts = {
             ".".join(name.split(".")[-2:])
             for name, weight in model.named_parameters()
@@ -112,6 +114,10 @@ def check_layers(model: Any) -> None:
         if variants := vars(module).get("lora_variant"):
             kind = type(next(iter(variants.values()))).__name__
             raise InputError(f"Of peft's methods, rlkit trains plain LoRA only, and {name} has a {kind}.")
+
+
+def _mamba_outputs(model: Any) -> list[str]:
+    return [f"{name}.out_proj" for name, module in model.named_modules() if {"A_log", "D"} <= module._parameters.keys()]
 
 
 def _check_method(config: Any) -> None:

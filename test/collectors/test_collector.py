@@ -26,14 +26,14 @@ def prompt_ids(batch, row=0):
     return batch["tokens", "id"][row, : batch["tokens", "sampled"][row].int().argmax()].tolist()
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "mamba"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "jamba", "mamba"])
 def test_before_any_update_every_ratio_is_one_at_any_temperature(kind, device):
     policy = Policy(tiny_model(kind).to(device), tiny_tokenizer())
     batch = next(collector(policy=policy, temperature=0.7))
     torch.testing.assert_close(policy.log_probs(batch), batch["tokens", "engine_log_prob"], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
+@pytest.mark.parametrize("kind", ["jamba", "mamba"])
 def test_a_model_on_the_plain_path_learns(kind):
     assert kind in PLAIN
     policy = tiny_policy(kind, initializer_range=0.05)

@@ -56,7 +56,7 @@ def test_log_probs_equal_plain_transformers_before_and_after_an_update(kind, dev
     assert worst_gap(engine, requests(continues=True)) < 2e-4
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gemma3_text", "qwen3", "gpt2", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gemma3_text", "qwen3", "gpt2", "jamba"])
 def test_bfloat16_decoding_is_close_to_float32(kind, device):
     engine = LocalEngine(Policy(tiny_model(kind, initializer_range=0.1).to(device), dtype="bfloat16"))
     assert 0 < worst_gap(engine, requests()) < 0.15
@@ -163,7 +163,7 @@ def test_lora_reaches_the_engine_and_syncs_leave_a_bfloat16_base_untouched():
     assert {weight.dtype for weight in base.values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_samples_follow_the_full_softmax_whatever_the_generation_config_says(kind):
     policy = tiny_policy(kind)
     policy.model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=50.0)
@@ -175,14 +175,14 @@ def test_samples_follow_the_full_softmax_whatever_the_generation_config_says(kin
     assert chi_square < cells + 4 * (2 * cells) ** 0.5
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_the_generation_configs_penalties_change_no_log_prob(kind):
     policy = tiny_policy(kind)
     policy.model.generation_config.update(repetition_penalty=50.0, no_repeat_ngram_size=1)
     assert worst_gap(LocalEngine(policy), requests()) < 2e-4
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_every_end_token_stops_a_row_and_is_kept(kind):
     policy = tiny_policy(kind)
     policy.model.generation_config.eos_token_id = list(range(20, 30))

@@ -17,6 +17,8 @@ from rlkit.engines import Request
 
 FAMILIES = [
     "qwen3_moe",
+    "qwen3_5_text",
+    "nemotron_h",
 ]
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", FAMILIES)]
 

@@ -14,7 +14,7 @@ def disturb(model):
                 weight += 0.05 * torch.randn_like(weight)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "jamba"])
 def test_reference_keeps_the_log_probs_of_the_start(kind, device):
     policy, batch = Policy(tiny_model(kind).to(device)), ragged_batch()
     expected = plain_scores(policy.model, batch)[0].cpu()

@@ -13,7 +13,10 @@ from rlkit.engines.local.row_paths import RowPaths
 from rlkit.engines.local.sampler import draw
 from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
+from rlkit.engines.local.state_slots import StateSlots
 from rlkit.models.forward.attention import Attention, Layer, add_sinks, merge
+from rlkit.models.forward.cache_shape import Name
+from rlkit.models.forward.recurrence import Convolution, Recurrence, Scan
 
 
 class Inputs(NamedTuple):
@@ -49,12 +52,13 @@ def decode_step(
     snapshot: Snapshot,
     prefixes: Slots[Any],
     tails: Slots[Any],
+    states: StateSlots,
     widths: tuple[int, int],
     cut: int,
     copies: Copies | None,
     inputs: Inputs,
 ) -> tuple[Tensor, Tensor]:
-    """The next tokens and their log-probs. Writes the tails; running it twice changes nothing."""
+    """The next tokens and their log-probs. Writes the tails and the states; running it twice changes nothing."""
     token, position, place, cell, shift = inputs.rows
     count, (lines, cells) = len(token), inputs.grid.shape
     starts = position - place
@@ -89,28 +93,31 @@ def decode_step(
 
     paths = RowPaths(prefixes, tails, sum(widths) - 1, inputs.rows, cells, copies)
 
-    def run(token: Tensor, position: Tensor, attention: Attention) -> Tensor:
+    def run(token: Tensor, position: Tensor, attention: Attention, recurrence: Recurrence) -> Tensor:
         body = snapshot.body
         hidden = body(
             input_ids=token[None],
             position_ids=position[None],
             rlkit_attention=attention,
+            rlkit_recurrence=recurrence,
             rlkit_paths=paths,
             use_cache=False,
         )[0]
         return snapshot.logits(hidden[0])
 
     if copies is None:
-        return draw(run(token, position + shift, attention), inputs.settings, cut)
+        return draw(run(token, position + shift, attention, states), inputs.settings, cut)
     originals, kinds = copies
 
     def for_all_rows(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         q, k, v = (x.transpose(1, 2).index_select(1, kinds).transpose(1, 2) for x in (q, k, v))
         return attention(q, k, v, layer).index_select(1, originals)
 
-    return draw(
-        run(token[originals], (position + shift)[originals], for_all_rows).index_select(0, kinds), inputs.settings, cut
-    )
+    def for_all_states(name: Name, work: Convolution | Scan) -> Tensor:
+        return states(name, work.take(kinds)).index_select(0, originals)
+
+    logits = run(token[originals], (position + shift)[originals], for_all_rows, for_all_states)
+    return draw(logits.index_select(0, kinds), inputs.settings, cut)
 
 
 Step = Callable[[Inputs], tuple[Tensor, Tensor]]

@@ -1,4 +1,4 @@
-"""Computes the keys and values of prompts: each shared token once, and no cached token again."""
+"""Computes the keys, values and states of prompts: each shared token once, and no cached token again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from rlkit.engines.local.snapshot import Snapshot
 from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import Layer
 from rlkit.models.forward.cache_shape import CacheShape, Name
+from rlkit.models.forward.recurrence import State
 from rlkit.models.forward.tree import PrefixTree
+from rlkit.models.forward.tree_recurrence import TreeRecurrence
 from rlkit.models.vision.tower import Encoded
 from rlkit.models.vision.tree import tree_attention
 
@@ -24,19 +26,20 @@ class _HaveAll(Exception):
 
 def prefill(
     snapshot: Snapshot, shape: CacheShape, cache: PrefixCache, inputs: Sequence[ModelInput], encoded: Encoded
-) -> Iterator[Tensor]:
-    """Yield each prompt's content, ``[tokens, numbers]``. ``encoded`` has their pictures."""
+) -> Iterator[tuple[Tensor, State | None]]:
+    """Yield each prompt's content, ``[tokens, numbers]``, and the state after it. ``encoded`` has their pictures."""
     device, prompts = snapshot.device, [prompt.key for prompt in inputs]
     matches = [cache.match(prompt) for prompt in prompts]
     tree = PrefixTree(prompts, [known for _, known in matches])
     new = torch.empty(len(tree.tokens), shape.numbers, dtype=snapshot.dtype, device=device)
+    recurrence = TreeRecurrence(tree, [entry and entry.state for entry, _ in matches], keeps_ends=True)
     if len(tree.tokens):
         attention = tree_attention(tree, device, snapshot.dtype, snapshot.body, inputs, encoded)
         known = [piece for run in tree.runs for piece in _cached(matches[run.row][0], run.shared, run.known)]
         order = torch.from_numpy(tree.places).to(device) if known else None
 
         *earlier, own = (shape.named(shape.grouped(content)) for content in (*known, new))
-        last = next(reversed(shape.written), None)
+        last = None if shape.states else next(reversed(shape.written), None)
 
         def keep(name: Name, x: Tensor) -> Tensor:
             """Store the queries' ``x``, and return that of all the nodes."""
@@ -55,11 +58,14 @@ def prefill(
         attention.paths.keep = keep
         attention.paths.known = lambda name: torch.cat([piece[name] for piece in earlier], 1)[None]
         with contextlib.suppress(_HaveAll):
-            snapshot.body(**attention.inputs() | {"rlkit_attention": keep_and_attend}, use_cache=False)
+            snapshot.body(
+                **attention.inputs() | {"rlkit_attention": keep_and_attend, "rlkit_recurrence": recurrence},
+                use_cache=False,
+            )
 
-    for nodes, prompt, (entry, length) in zip(tree.index, prompts, matches, strict=True):
+    for nodes, prompt, (entry, length), state in zip(tree.index, prompts, matches, recurrence.take_ends(), strict=True):
         rest = new.index_select(0, torch.from_numpy(tree.queries.searchsorted(nodes[length : len(prompt)])).to(device))
-        yield torch.cat([*_cached(entry, 0, length), rest]) if length else rest
+        yield torch.cat([*_cached(entry, 0, length), rest]) if length else rest, state
 
 
 def _cached(entry: Entry | None, start: int, stop: int) -> Iterator[Tensor]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rlkit.model_input import ModelInput
 from rlkit.models.forward.recurrence import State
 from rlkit.models.forward.tree import Ids, common_prefix
 
@@ -66,16 +67,17 @@ class PrefixCache:
         )
         return self._entries.get(key), length
 
-    def forks(self, prompts: Sequence[Ids]) -> list[Ids]:
+    def forks(self, prompts: Sequence[ModelInput]) -> list[ModelInput]:
         """Prefixes whose states are worth keeping: where the prompts part from each other, or from an entry."""
         if not self.state_size:
             return []
-        between = min((common_prefix(prompts[0], other) for other in prompts[1:]), default=0)
+        between = min((common_prefix(prompts[0].key, other.key) for other in prompts[1:]), default=0)
         forks = {}
         for prompt in prompts:
-            length = max(between, self.nearest(prompt)[1]) // _FORK_STEP * _FORK_STEP
-            if length > self.match(prompt)[1] + _FORK_STEP:
-                forks[prompt[:length].tobytes()] = prompt[:length]
+            length = max(between, self.nearest(prompt.key)[1]) // _FORK_STEP * _FORK_STEP
+            length = next((medium.stop for medium in prompt.media if medium.start < length < medium.stop), length)
+            if length > self.match(prompt.key)[1] + _FORK_STEP:
+                forks[prompt.key[:length].tobytes()] = prompt.head(length)
         return list(forks.values())
 
     def add(self, entry: Entry) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from rlkit.engines.local.prefix_cache import Entry, PrefixCache
 from rlkit.engines.local.sampler import settings_of
 from rlkit.engines.local.slots import Slots, bucket
 from rlkit.engines.local.snapshot import Snapshot
+from rlkit.engines.local.state_slots import StateSlots
 from rlkit.errors import InputError
 from rlkit.models.forward.cache_shape import CacheShape
 from rlkit.models.forward.tree import Ids
@@ -42,13 +44,15 @@ class _Prefix:
 class _Row:
     """``context`` is the prompt's key but for its last token, which is the first that decoding reads.
 
-    Running rows with the same ``history`` have read the same tokens, with the same weights.
+    Running rows with the same ``history`` have read the same tokens, with the same weights. ``written`` is the
+    length of the tail that decoding has reached, which on a GPU may be past the row's stop.
     """
 
     stream: Stream
     context: Ids
     prefix: _Prefix
     history: Hashable
+    written: int = 0
     shift: int = 0
 
     @property
@@ -66,7 +70,11 @@ class TreeDecoder:
     def __init__(self, snapshot: Snapshot, shape: CacheShape, memory_budget: int, max_rows: int, graphs: bool) -> None:
         self.snapshot, self.shape, self.max_rows, self.uses_graphs = snapshot, shape, max_rows, graphs
         self._token_bytes = max(1, shape.numbers * snapshot.dtype.itemsize)
-        self.cache = PrefixCache(memory_budget // self._token_bytes // 3)
+        self.states = StateSlots(shape.states, snapshot.device, _STEPS_PER_WAIT if graphs else 1)
+        # Memory is counted in tokens.
+        self._row_size = math.ceil(self.states.row_bytes / self._token_bytes)
+        state_size = math.ceil(self.states.state_bytes / self._token_bytes)
+        self.cache = PrefixCache(memory_budget // self._token_bytes // 3, state_size)
         self.capacity = memory_budget // self._token_bytes - self.cache.capacity
         self.prefixes: Slots[_Prefix] = Slots(shape, snapshot.dtype, snapshot.device)
         self.rows: Slots[_Row] = Slots(shape, snapshot.dtype, snapshot.device)
@@ -77,7 +85,7 @@ class TreeDecoder:
     def check(self, request: Request) -> None:
         if request.media and request.media[-1].stop == len(request.prompt):
             raise InputError("A prompt cannot end with a picture. Put text after it, as chat templates do.")
-        needed = bucket(len(request.prompt)) + bucket(request.max_tokens)
+        needed = self._area(1, bucket(len(request.prompt)), 1, bucket(request.max_tokens))
         if needed > self.capacity:
             raise InputError(
                 f"One request of {len(request.prompt)} + {request.max_tokens} tokens does not fit the engine's "
@@ -102,8 +110,11 @@ class TreeDecoder:
                 assert row.prefix.content is not None
                 tail = self.rows.content(slot, row.tail)
                 tokens = request.input.extended(ids).key[:-1]
-                self.cache.add(Entry(tokens, (row.prefix.content, tail)))
-        self.rows.keep([row.stream.request not in requests for row in rows], max((row.tail for row in rows), default=0))
+                # An aborted row may have been interrupted within a step.
+                state = self.states.state(slot, row.written - row.tail) if row.stream.generation.stop_reason else None
+                self.cache.add(Entry(tokens, (row.prefix.content, tail), state))
+        self.states.keep(wanted := [row.stream.request not in requests for row in rows])
+        self.rows.keep(wanted, max((row.tail for row in rows), default=0))
         used = {row.prefix for row in self.rows.owners}
         width = max((len(prefix.tokens) for prefix in used), default=0)
         self.prefixes.keep([prefix in used for prefix in self.prefixes.owners], width)
@@ -130,7 +141,7 @@ class TreeDecoder:
             split = self._split(context, request)
             key, tail = context[:split].tobytes(), len(context) - split + request.max_tokens
             grown = (need[0] + (key not in current), max(need[1], split), need[2] + 1, max(need[3], tail))
-            if _area(*map(bucket, grown)) > self.capacity or grown[2] > self.max_rows:
+            if self._area(*map(bucket, grown)) > self.capacity or grown[2] > self.max_rows:
                 break
             need = grown
             prefix = current.setdefault(key, _Prefix(context[:split], version))
@@ -140,29 +151,34 @@ class TreeDecoder:
         if admitted:
             sizes = tuple(map(bucket, need))
             roomy = tuple(map(max, sizes, (*self.prefixes.capacity, *self.rows.capacity)))
-            self._resize(roomy if _area(*roomy) <= self.capacity else sizes)
+            self._resize(roomy if self._area(*roomy) <= self.capacity else sizes)
         return admitted
 
     def _split(self, context: Ids, request: Request) -> int:
         """Where the prefix ends. A later turn keeps that of its first turn, which its siblings still share."""
         entry, known = self.cache.match(context)
         if entry and len(entry.pieces) > 1 and (first := len(entry.pieces[0])) <= known:
-            fits = bucket(first) + bucket(len(context) - first + request.max_tokens) <= self.capacity
+            fits = self._area(1, bucket(first), 1, bucket(len(context) - first + request.max_tokens)) <= self.capacity
             return first if fits else len(context)
         return len(context)
+
+    def _area(self, prefixes: int, prefix_width: int, rows: int, tail_width: int) -> int:
+        return prefixes * prefix_width + rows * (tail_width + self._row_size)
 
     def _resize(self, sizes: tuple[int, ...]) -> None:
         if sizes != (*self.prefixes.capacity, *self.rows.capacity):
             self._graphs.clear()
             self.prefixes.resize(*sizes[:2])
             self.rows.resize(*sizes[2:])
+            self.states.resize(sizes[2])
 
     def _prefill(self, admitted: list[_Row]) -> None:
         alike: dict[bytes, list[_Row]] = {}
         for row in admitted:
-            if row.prefix.content is not None and not row.tail:
+            if row.prefix.content is not None and not row.tail and not self.shape.states:
                 row.shift = row.prefix.shift
                 self.rows.append(row, row.prefix.content[:0])
+                self.states.append(None)
             else:
                 alike.setdefault(row.context.tobytes(), []).append(row)
         todo = list(alike.values())
@@ -174,8 +190,11 @@ class TreeDecoder:
                 room -= len(chunk[-1][0].context) - self.cache.match(chunk[-1][0].context)[1]
             inputs = [rows[0].stream.request.input.head(len(rows[0].context)) for rows in chunk]
             encoded = self.snapshot.tower.encode(medium for prompt in inputs for medium in prompt.media)
-            contents = prefill(self.snapshot, self.shape, self.cache, inputs, encoded)
-            for rows, content in zip(chunk, contents, strict=True):
+            forks = self.cache.forks(inputs)
+            results = prefill(self.snapshot, self.shape, self.cache, forks + inputs, encoded)
+            for fork, (content, state) in zip(forks, results, strict=False):
+                self.cache.add(Entry(fork.key, (content,), state))
+            for rows, (content, state) in zip(chunk, results, strict=True):
                 for row in rows:
                     split, media = len(row.prefix.tokens), row.stream.request.media
                     row.shift = sum(encoded[medium.digest].shift for medium in media)
@@ -183,8 +202,9 @@ class TreeDecoder:
                     if row.prefix.content is None:
                         row.prefix.content = content[:split].clone() if split < len(content) else content
                         self.prefixes.append(row.prefix, row.prefix.content)
-                        self.cache.add(Entry(row.prefix.tokens, (row.prefix.content,)))
+                        self.cache.add(Entry(row.prefix.tokens, (row.prefix.content,), None if row.tail else state))
                     self.rows.append(row, content[split:])
+                    self.states.append(state)
 
     def _decode(self) -> Iterator[tuple[Stream, list[int], list[float]]]:
         rows, device = self.rows.owners, self.snapshot.device
@@ -199,7 +219,10 @@ class TreeDecoder:
             widths = max(1, int(inputs.prefix_lengths.max())), max(row.tail for row in rows) + 1
         self.prefixes.clean(widths[0])
         self.rows.clean(widths[1])
-        stores, copies = (self.prefixes, self.rows), None if self.uses_graphs else self._copies(inputs)
+        self.states.prepare(steps)
+        for row in rows:
+            row.written = row.tail + steps
+        stores, copies = (self.prefixes, self.rows, self.states), None if self.uses_graphs else self._copies(inputs)
         step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, cut, copies)
         if self.uses_graphs:
             step = graph = self._graph(step, inputs, cut)
@@ -214,6 +237,7 @@ class TreeDecoder:
             results.append(torch.stack([token.double(), log_prob.double()]))
             inputs.rows[0, : len(rows)] = token
             inputs.rows[1:3, : len(rows)] += 1
+            self.states.advance()
         tokens, log_probs = torch.stack(results, 2).cpu()
         return zip(streams, tokens.long().tolist(), log_probs.tolist(), strict=True)
 
@@ -257,7 +281,3 @@ class TreeDecoder:
         if key not in self._graphs:
             self._graphs[key] = Graph(step, Inputs(*(x.to(self.snapshot.device) for x in inputs)), self._pool)
         return self._graphs[key]
-
-
-def _area(prefixes: int, prefix_width: int, rows: int, tail_width: int) -> int:
-    return prefixes * prefix_width + rows * tail_width

@@ -23,8 +23,10 @@ from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import IMPLEMENTATION, Attention
 from rlkit.models.forward.fused import fuse
 from rlkit.models.forward.probe import cache_shape, why_no_tree
+from rlkit.models.forward.recurrence import Recurrence
 from rlkit.models.forward.routing import Routers, find_routers, replay_on_tree, replay_padded
 from rlkit.models.forward.tree import Ids, PrefixTree
+from rlkit.models.forward.tree_recurrence import TreeRecurrence
 from rlkit.models.forward.trunk import Trunk
 from rlkit.models.vision.plain import plain_arguments
 from rlkit.models.vision.tower import Encoded, Tower
@@ -158,21 +160,22 @@ class Backbone:
     ) -> tuple[list[Tensor], list[Any], Ids]:
         adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)
 
-        def run(tree: PrefixTree, wrap: Callable[[Attention], Attention] = lambda attention: attention) -> Any:
+        def run(tree: PrefixTree, wrap: Callable[[Attention], Attention], recurrence: Recurrence) -> Any:
             # A twin for each tree: activation checkpointing runs its routers again, later.
             model = self.weights.trainable_view(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
             replay_on_tree(model, routers, inputs, tree)
             attention = tree_attention(tree, self.body.device, self.dtype, model, inputs, encoded)
-            return model(**attention.inputs() | {"rlkit_attention": wrap(attention)}, use_cache=False, **options)
+            given = attention.inputs() | {"rlkit_attention": wrap(attention), "rlkit_recurrence": recurrence}
+            return model(**given, use_cache=False, **options)
 
         rows = [row.key for row in inputs]
         # Options ask for outputs at every node.
         if (trunk := self._trunk) is None or options or not trunk.leads_to(rows):
-            output = run(tree := PrefixTree(rows))
+            output = run(tree := PrefixTree(rows), lambda attention: attention, TreeRecurrence(tree))
             hidden = Trunk.guarded(output[0][0]) if encoded and self.tower.defers_backward else output[0][0]
             return [hidden], [output], tree.index
         shared = trunk.states(run)
-        output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before)
+        output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before, trunk.recurrence(tree))
         return [shared, trunk.guarded(output[0][0])], [output], tree.index
 
     def _plain(

@@ -13,57 +13,73 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.models.forward.attention import IMPLEMENTATION, Layer
-from rlkit.models.forward.cache_shape import CacheShape, Name
+from rlkit.models.forward.cache_shape import CacheShape, ConvolutionShape, Name, ScanShape
 from rlkit.models.forward.head import Head
+from rlkit.models.forward.recurrence import Convolution, Scan, with_recurrence
 from rlkit.models.forward.sparse_attention import SPARSE_KINDS, with_paths
 from rlkit.models.forward.tree import PrefixTree
 from rlkit.models.forward.tree_attention import TreeAttention
+from rlkit.models.forward.tree_recurrence import TreeRecurrence
 from rlkit.models.weights.twin import with_children
 from rlkit.models.weights.view import Weights
 
 _ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
 _LIMIT = re.compile(r".*window(_size)?|attention_chunk_size|.*floor(_scale)?|index_topk|(indexer|token)_budget")
 """Settings that make attention change from some length on."""
+_KINDS = {"full_attention", "sliding_attention", "chunked_attention", *SPARSE_KINDS, "mlp", "moe", "dummy"}
+_KINDS |= {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 
 
 @torch.no_grad()
 def why_no_tree(body: Any, model: Any) -> str | None:
     """Why ``body``, which is ``model`` without its head, cannot run on a prefix tree; ``None`` if it can."""
     config = body.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-        "chunked_attention",
-        *SPARSE_KINDS,
-    }
-    if kinds or any(isinstance(module, nn.Conv1d) for module in body.modules()):
-        return f"it has {', '.join(sorted(kinds)) or 'convolution'} layers"
+    if kinds := set(getattr(config, "layer_types", None) or ()) - _KINDS:
+        return f"it has {', '.join(sorted(kinds))} layers"
     tree = PrefixTree(list(_ROWS))
+    on_tree, missing = TreeRecurrence(tree), _layers_with_a_state(body)
+
+    def recurrence(name: Name, work: Convolution | Scan) -> Tensor:
+        missing[type(work)] -= 1
+        return on_tree(name, work)
+
     try:
-        fast = _with_short_limits(_fast(model, body))
-        got = fast(**TreeAttention(tree, body.device, torch.float32).inputs(), use_cache=False)[0]
+        inputs = TreeAttention(tree, body.device, torch.float32).inputs()
+        got = _with_short_limits(_fast(model, body))(**inputs | {"rlkit_recurrence": recurrence}, use_cache=False)[0]
+        if max(missing.values()) > 0:  # Untrained, such a layer can change too little for a comparison to show.
+            return "it has convolutions or scans of its own form"
         plain = _with_short_limits(_in_float32(model, body, _attn_implementation_internal="eager"))
         expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False)[0]
     except NotImplementedError as error:
         return str(error)
     except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
         return f"it does not take a custom attention function ({type(error).__name__}: {error})"
-    return None if _close(got[0][tree.index], expected) else "its results differ on a prefix tree"
+    # On a GPU, the kernels that transformers finds for a scan multiply in TF32.
+    exact = not (got.is_cuda and _layers_with_a_state(body)[Scan])
+    return None if _close(got[0][tree.index], expected, exact) else "its results differ on a prefix tree"
 
 
 @torch.no_grad()
 def cache_shape(body: Any, model: Any) -> CacheShape | None:
-    """What the fast path keeps of each token; ``None`` if a layer attends more than once."""
+    """What the fast path keeps of each token; ``None`` if a layer runs more than once."""
     seen: list[tuple[Name, Tensor]] = []
+    states: list[tuple[Name, ConvolutionShape | ScanShape]] = []
 
     def record(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         seen.extend(zip(layer.names, (k, v), strict=True))
         return v.new_zeros(1, 1, q.shape[1], v.shape[3])
 
+    def recurrence(name: Name, work: Convolution | Scan) -> Tensor:
+        states.append((name, work.shape))
+        return work.x if isinstance(work, Convolution) else work.v
+
     attention = TreeAttention(PrefixTree([_ROWS[0, :1]]), body.device, torch.float32)
     attention.paths.keep = lambda name, x: seen.append((name, x))
-    _fast(model, body)(**attention.inputs() | {"rlkit_attention": record}, use_cache=False)
-    return CacheShape(dict(seen)) if len(dict(seen)) == len(seen) else None
+    _fast(model, body)(
+        **attention.inputs() | {"rlkit_attention": record, "rlkit_recurrence": recurrence}, use_cache=False
+    )
+    once = len(dict(seen)) == len(seen) and len(dict(states)) == len(states)
+    return CacheShape(dict(seen), dict(states)) if once else None
 
 
 def body_of(model: Any) -> Any:
@@ -100,6 +116,15 @@ def find_head(model: Any) -> Head | None:
     return None
 
 
+def _layers_with_a_state(body: Any) -> dict[type, int]:
+    """How many the text model has, by their weights."""
+    text = getattr(body, "language_model", body)
+    return {
+        Convolution: sum(isinstance(module, nn.Conv1d) for module in text.modules()),
+        Scan: sum("A_log" in module._parameters for module in text.modules()),
+    }
+
+
 def _in_float32(model: Any, part: Any, **settings: Any) -> Any:
     return Weights(model, torch.float32).view(part, **settings)
 
@@ -107,7 +132,7 @@ def _in_float32(model: Any, part: Any, **settings: Any) -> Any:
 def _fast(model: Any, body: Any) -> Any:
     view = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
     for module in view.modules():
-        if forward := with_paths(module):
+        if forward := with_recurrence(module) or with_paths(module):
             module.forward = forward
     return view
 
@@ -121,8 +146,8 @@ def _with_short_limits(view: Any) -> Any:
     return view
 
 
-def _close(got: Tensor, expected: Tensor) -> bool:
-    exact = torch.get_float32_matmul_precision() == "highest"
+def _close(got: Tensor, expected: Tensor, exact: bool = True) -> bool:
+    exact = exact and torch.get_float32_matmul_precision() == "highest"
     if got.shape != expected.shape:
         return False
     errors = (got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)

@@ -11,8 +11,10 @@ from torch import Tensor
 from rlkit.models.forward import kernels
 from rlkit.models.forward.attention import Attention, Layer
 from rlkit.models.forward.cache_shape import Name
+from rlkit.models.forward.recurrence import Recurrence, State
 from rlkit.models.forward.tree import Ids, PrefixTree, common_prefix
 from rlkit.models.forward.tree_attention import TreeAttention
+from rlkit.models.forward.tree_recurrence import TreeRecurrence
 
 
 class PartialGradient(RuntimeError):
@@ -20,7 +22,7 @@ class PartialGradient(RuntimeError):
 
 
 class Trunk:
-    """The micro-batches read detached copies of the prefix's keys, values and hidden states.
+    """The micro-batches read detached copies of the prefix's keys, values, recurrent states and hidden states.
 
     Their gradients add up in those copies, in fp32. ``backward`` then takes the sums through the prefix's own graph.
     """
@@ -28,6 +30,7 @@ class Trunk:
     def __init__(self, tokens: Ids) -> None:
         self.tokens, self._learns = tokens, torch.is_grad_enabled()
         self._kept: dict[Name, Tensor] = {}
+        self._end: State = {}
         self._computed: list[Tensor] = []
         self._copies: dict[int, Tensor] = {}
 
@@ -37,7 +40,7 @@ class Trunk:
             return False
         return all(common_prefix(self.tokens, row[:-1]) == len(self.tokens) for row in rows)
 
-    def states(self, run: Callable[[PrefixTree, Callable[[TreeAttention], Attention]], Any]) -> Tensor:
+    def states(self, run: Callable[[PrefixTree, Callable[[TreeAttention], Attention], Recurrence], Any]) -> Tensor:
         """``[tokens, H]``. The first time, ``run`` computes a tree, its attention wrapped by the given function."""
         if not self._copies:
 
@@ -54,8 +57,11 @@ class Trunk:
                 attention.paths.keep = keep
                 return attend
 
-            hidden = run(PrefixTree([self.tokens]), recording)[0][0]
-            self._computed = [*{id(x): x for x in self._kept.values()}.values(), hidden]  # Layers may share keys.
+            recurrence = TreeRecurrence(tree := PrefixTree([self.tokens]), keeps_ends=True)
+            hidden = run(tree, recording, recurrence)[0][0]
+            self._end = recurrence.take_ends()[0] or {}
+            kept = {id(x): x for x in self._kept.values()}  # Layers may share keys.
+            self._computed = [*kept.values(), *self._end.values(), hidden]
             self._copies = {id(x): x.detach().float().requires_grad_(x.requires_grad) for x in self._computed}
         return self._copy(self._computed[-1])
 
@@ -74,6 +80,10 @@ class Trunk:
 
         attention.paths.known = known
         return attend
+
+    def recurrence(self, tree: PrefixTree) -> Recurrence:
+        """For a tree whose known tokens are the prefix."""
+        return TreeRecurrence(tree, [{name: self._copy(x) for name, x in self._end.items()}] * len(tree.runs))
 
     @staticmethod
     def guarded(hidden: Tensor) -> Tensor:
@@ -94,4 +104,4 @@ class Trunk:
 
     def release(self) -> None:
         """With activation checkpointing the graph points back here: a cycle that the garbage collector cannot see."""
-        self._kept, self._computed, self._copies = {}, [], {}
+        self._kept, self._end, self._computed, self._copies = {}, {}, [], {}
