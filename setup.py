@@ -35,13 +35,13 @@ EXTRAS["benchmarks"] = ["trl>=1.21,<1.22", "matplotlib", *EXTRAS["lora"], *EXTRA
 EXTRAS["test"] = [
     "pytest",
     "anthropic",
-    "smolagents",
     "hypothesis",
     "jupytext",
     "nbformat",
     *EXTRAS["benchmarks"],
     *(item for name in TESTED for item in EXTRAS[name]),
 ]
+EXTRAS["frameworks"] = ["openai-agents", "smolagents"]  # For tests. Their pins are above some of the bounds.
 EXTRAS["docs"] = ["zensical", "mkdocstrings-python"]
 EXTRAS["lint"] = ["ruff", "mypy", "import-linter", "types-cachetools", "types-PyYAML", "types-tqdm", "types-psutil"]
 

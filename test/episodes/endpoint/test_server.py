@@ -7,6 +7,7 @@ import random
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -24,7 +25,7 @@ CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messag
 def send(endpoint, body, path=CHAT, **headers):
     connection = http.client.HTTPConnection(urlsplit(endpoint.url).netloc, timeout=30)
     headers = {"authorization": f"Bearer {endpoint.api_key}"} | {k.replace("_", "-"): v for k, v in headers.items()}
-    connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body), headers)
+    connection.request("POST", path, body if isinstance(body, bytes | Iterator) else json.dumps(body), headers)
     return contextlib.closing(connection)
 
 
@@ -92,6 +93,7 @@ def test_bad_requests_get_a_clear_error_and_harm_no_episode(tmp_path):
         assert post(endpoint, {"messages": USER}, authorization="Bearer wrong")[0] == 401
         assert post(endpoint, {"messages": USER}, "/v1/embeddings")[0] == 404
         assert post(endpoint, b"", content_length=str(server.LARGEST_BODY + 1))[0] == 413
+        assert post(endpoint, iter([b" " * 2**20] * 40))[0] == 413  # In chunks, with no length given.
         assert post(endpoint, b"x", content_encoding="gzip")[0] == 415
         return float(post(endpoint, {"messages": USER, "logprobs": False, "user": "me"})[0] == 200)
 
