@@ -9,7 +9,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from rlkit.data import cat, column
+from rlkit.data import ROLE_STRIDE, cat, column
 from rlkit.data.batch import as_column
 from rlkit.errors import InputError
 from rlkit.training.evaluation import Evaluate
@@ -47,7 +47,7 @@ class HeldOutSets:
                 sources = column(batch, "task") if batch.get("task", None) is not None else [None] * len(batch)
                 batch = batch.exclude("task").set("task", as_column(f"{name}/{x}" if x else name for x in sources))
                 for key in ("group", "episode") if batches else ():
-                    batch[key] = batch[key] + batches[-1][key].max() + 1
+                    batch[key] = batch[key] + (batches[-1][key] % ROLE_STRIDE).max() + 1
                 batches.append(batch)
         return metrics, cat(batches) if batches else None
 

@@ -57,6 +57,8 @@ def episode_records(batch: TensorDict, tokenizer: Any = None) -> list[Record]:
             record["roles"] = {
                 roles[row] or "": {"reward": numbers["reward"][row], "rewards": _scores(rewards, row)} for row in rows
             }
+            if len(last := {roles[row]: row for row in rows}) > 1 and "turns" in own:
+                record["turns"] = [{"name": role} | x for role, row in last.items() for x in own["turns"][row]]
         if trees and len(records) < EPISODES_WITH_CALLS:
             record |= trees.describe(rows)
         records.append(record)

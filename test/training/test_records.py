@@ -5,13 +5,18 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
+from scripted import ScriptedEngine
 from tabular import row
-from tiny import tiny_tokenizer
+from tiny import tiny_policy, tiny_tokenizer
+from tiny_vision import noise, tiny_vision_policy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import rlkit
 from rlkit.data import from_rows
 from rlkit.engines import Generation
 from rlkit.episodes import Call, ModelInput, Trace, to_rows
+from rlkit.report.folder import read_run
 from rlkit.tasks import Task
 from rlkit.training.records import add_outcomes, episode_records, rows_to_show, step_records
 from rlkit.transforms import GroupAdvantage, TruncationPenalty
@@ -102,3 +107,59 @@ def test_a_record_has_the_baseline_of_its_whole_group_after_shaping():
     assert [(x["reward"], x["step_episodes"]) for x in records] == [(1, 12)] * 8
     assert records[0]["training"] == pytest.approx({"reward": -2, "advantage": -2.5} | whole)
     assert records[1]["training"] == pytest.approx({"reward": 1, "advantage": 0.5} | whole)
+
+
+def logged(folder, policy, engine, tasks, steps=1):
+    """A run's groups as the report has them, and its thumbnails."""
+    collector = rlkit.Collector(tasks, engine, 2, num_generations=2, max_completion_length=40, max_turn_length=4)
+    with rlkit.Run(folder, steps, save_steps=0) as run:
+        for batch in run.steps(
+            policy, collector, rlkit.Evaluator(tasks, engine, max_completion_length=40, max_turn_length=4)
+        ):
+            GroupAdvantage("none")(batch)
+    shown = read_run(folder, 10**6)
+    return shown["groups"], shown["thumbnails"]
+
+
+def test_an_agents_roles_and_untrained_calls_reach_the_report_as_one_episode(tmp_path):
+    wins = iter([1.0, 0.0] * 9)
+
+    async def agent(task, endpoint):
+        history = [*task.prompt, await endpoint.as_role("solver").achat(task.prompt)]
+        await endpoint.as_role("judge").achat("Rate it")
+        await endpoint.as_role("judge", trained=False).achat("Sum up")
+        await endpoint.as_role("solver").achat([*history, {"role": "user", "content": "Sure?"}])
+        return {"solver": (won := next(wins)), "judge": 3 - won}
+
+    policy = tiny_policy()
+    groups, _ = logged(
+        tmp_path, policy, ScriptedEngine(policy, lambda _: "ok"), rlkit.Tasks([{"prompt": "Go"}], agent=agent)
+    )
+    assert [len(group["episodes"]) for group in groups["training"]] == [2, 2]
+    for group in (*groups["training"], *groups["held out"]):
+        assert group["rendered"] == TOKENIZER.apply_chat_template(
+            [{"role": "user", "content": "Go"}], add_generation_prompt=True, tokenize=False
+        )
+        for episode in group["episodes"]:
+            calls = [
+                (x["role"], x["parent"], x["trained"], "".join(x["tokens"]) + x["output"]) for x in episode["calls"]
+            ]
+            shape = [("solver", 0, True), ("judge", 0, True), ("judge", 0, False), ("solver", 1, True)]
+            assert calls == [(*x, "ok<|im_end|>") for x in shape]
+            assert {"assistant judge", "assistant solver"} <= {turn["role"] for turn in episode["turns"]}
+    for group in groups["training"]:
+        judges = [x for episode in group["episodes"] for x in episode["scores"] if x["role"] == "judge"]
+        mean = sum(x["reward"] for x in judges) / 2
+        assert mean >= 2 and [x["training"]["advantage"] for x in judges] == [x["reward"] - mean for x in judges]
+
+
+def test_each_picture_is_stored_once_and_small(tmp_path):
+    policy, large, small = tiny_vision_policy(), noise(0, 600, 300), noise(1)
+    rows = [{"prompt": "Which?", "images": [large, small]}, {"prompt": "And?", "images": [large]}]
+    tasks = rlkit.Tasks(rows, lambda completions: [0] * len(completions), shuffle=False)
+    groups, thumbnails = logged(tmp_path, policy, rlkit.LocalEngine(policy), tasks, steps=2)
+    assert sorted(Image.open(path).size for path in (tmp_path / "thumbnails").iterdir()) == [(24, 16), (256, 128)]
+    both, one = groups["training"][:2]
+    names = both["prompt"][0]["pictures"]
+    assert names == both["episodes"][1]["calls"][0]["pictures"] and sorted(names) == sorted(thumbnails)
+    assert one["prompt"][0]["pictures"] == names[:1] and both["rendered"].count("<image>[×") >= 2
