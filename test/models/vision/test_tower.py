@@ -141,3 +141,11 @@ def test_training_exporting_and_resuming(tmp_path, kind, method, train_vision):
     else:
         with pytest.raises(InputError, match="nothing to train"):
             Policy.from_pretrained(tmp_path / "adapter", train_vision=True)
+
+
+@pytest.mark.slow
+def test_on_ranks_of_which_one_has_no_picture(tmp_path):
+    from launch import run_ranks
+    from picture_ranks import pictures
+
+    run_ranks(2, pictures, log=tmp_path / "log")
