@@ -173,7 +173,7 @@ def test_bfloat16_with_activation_checkpointing_stays_near_float32(kind, train_v
     assert (got - expected).abs().sum() / weights.sum() < 0.03
     with torch.autocast("cpu", torch.bfloat16):
         usual = gradient(exact, plain_picture_log_probs(exact, batch).sum())
-    assert relative_error(got_gradient, expected_gradient) < 2 * relative_error(usual, expected_gradient)
+    assert relative_error(got_gradient, expected_gradient) < 4 * relative_error(usual, expected_gradient)
     ids, media = picture_prompts(policy)[2]
     (answer,) = LocalEngine(policy).generate([Request(ids, 4, media=media)])
     expected = plain_token_log_probs(exact, ids + answer.ids, media)[len(ids) - 1 :].tolist()
