@@ -42,7 +42,7 @@ class Conversation:
         """What its messages ask of a chat template."""
         messages = [m for part in (self.prompt, *self.completions) if not isinstance(part, str) for m in part]
         return {(type(self.prompt), self.raw, bool(self.task.tools), bool(pictures_in(messages)))} | {
-            (before["role"], m["role"], min(len(m.get("tool_calls", ())), 2), bool(split_reasoning(m)[0]))
+            (before["role"], m["role"], min(len(m.get("tool_calls", ())), 2), _has_reasoning(m))
             for before, m in zip([{"role": None}, *messages], messages, strict=False)
         }
 
@@ -112,6 +112,10 @@ class Conversations:
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) == 1
+
+
+def _has_reasoning(message: Message) -> bool:
+    return isinstance(message["content"], str) and bool(split_reasoning(message)[0])
 
 
 def _single(prompt: Prompt | None, row: dict[str, Any]) -> tuple[Prompt, tuple[Prompt, ...]]:

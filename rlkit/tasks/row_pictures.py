@@ -12,7 +12,7 @@ from PIL import Image
 
 from rlkit.chat.messages import as_messages, has_pictures, with_pictures
 from rlkit.errors import InputError
-from rlkit.pictures import Picture, file_of, is_picture_part, is_placeholder, path_of
+from rlkit.pictures import Picture, file_of, is_picture_file, is_picture_part, is_placeholder, path_of
 from rlkit.tasks.layouts import is_conversation
 from rlkit.tasks.literals import parsed
 from rlkit.tasks.messages import Message, Prompt
@@ -67,10 +67,11 @@ def read_inside(value: Any, read: Read) -> Any:
             return [_read_message(message, read) for message in value]
         return [read_inside(item, read) for item in value]
     if isinstance(value, dict):
-        if isinstance(value.get("bytes"), StoredPicture):
+        data = value.get("bytes") if value.keys() == {"bytes", "path"} else None
+        if isinstance(data, StoredPicture) or (isinstance(data, bytes) and is_picture_file(data)):
             return read(value)
         return {key: read_inside(item, read) for key, item in value.items()}
-    return read(value) if isinstance(value, Image.Image | StoredPicture) else value
+    return read(value) if isinstance(value, Image.Image) else _fetched(value)
 
 
 def pictures_of(cells: Sequence[Any]) -> list[Picture]:
@@ -134,7 +135,7 @@ def _read_message(message: Message, read: Read) -> Message:
 
 
 def _fetched(value: Any) -> Any:
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {key: _fetched(item) for key, item in value.items()}
     return bytes(value) if isinstance(value, StoredPicture) else value
 

@@ -1,6 +1,7 @@
 """Published templates, each with its family's processor. The oracle is ``processor.apply_chat_template``."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -87,8 +88,8 @@ def test_each_tool_result_keeps_its_own_picture(name, order):
     results = [result(i) | {"content": user(f"result{i}", (A, TALL)[i])["content"]} for i in order]
     messages, renderer = [user("Zoom."), assistant("", {}, {}), *results], Renderer(processor_of(name))
     read = renderer.render(messages, PROBE_TOOLS).input
-    before = {m.data: renderer.tokenizer.decode(read.ids[: m.start]).rpartition("result")[2][0] for m in read.media}
-    assert before == {A: "0", TALL: "1"}
+    shown = re.findall(r"result(\d)", renderer.tokenizer.decode(read.ids))
+    assert dict(zip(shown, (medium.data for medium in read.media), strict=True)) == {"0": A, "1": TALL}
     if name in ("qwen3_vl", "qwen3_5_nothink", "gemma4") and order == (0, 1):
         assert read.ids == expected(name, messages, tools=PROBE_TOOLS)["input_ids"][0].tolist()
 
