@@ -70,7 +70,7 @@ def test_eval_reads_pictures(folder, tmp_path):
     flags |= {"output_dir": tmp_path / "eval", "max_completion_length": 4}
     main(["eval", *(str(word) for name, value in flags.items() for word in (f"--{name}", value))])
     (metrics,) = lines(tmp_path / "eval/eval.jsonl")
-    assert metrics["eval/reward"] == 24
+    assert metrics["reward"] == 24
 
 
 @pytest.mark.parametrize("lora", [None, rlkit.LoRA(2)])
