@@ -15,6 +15,7 @@ from rlkit.envs.builtin.guess_number import guess_number
 from rlkit.envs.builtin.instructions import instructions
 from rlkit.envs.builtin.nim import nim
 from rlkit.envs.builtin.published import code, gsm8k, math
+from rlkit.envs.builtin.shapes import shapes
 from rlkit.envs.builtin.unit_tests import unit_test_reward
 from rlkit.envs.check import check_env
 from rlkit.envs.env import Env, Step
@@ -42,6 +43,7 @@ BUILT_IN: dict[str, Callable[..., Tasks | Env]] = {
     "nim": nim,
     "openenv": OpenEnv,
     "reasoning_gym": reasoning_gym_tasks,
+    "shapes": shapes,
     "textarena": textarena_tasks,
     "verifiers": verifiers_tasks,
 }
@@ -82,6 +84,7 @@ __all__ = [
     "python_tool",
     "read_rows",
     "reasoning_gym_tasks",
+    "shapes",
     "textarena_tasks",
     "unit_test_reward",
     "verifiers_tasks",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlkit.chat import pictures_in, split_reasoning
-from rlkit.chat.messages import standard
+from rlkit.chat.messages import has_pictures, standard
 from rlkit.errors import InputError
 from rlkit.tasks.layouts import is_conversation, trl_columns
 from rlkit.tasks.messages import Message, Prompt, prompt_fault
@@ -93,7 +93,8 @@ class Conversations:
         try:
             row = trl_columns(task.row)
             for name in row.keys() & {"messages", "chosen", "rejected"}:
-                if is_conversation(whole := row[name]) and not prompt_fault(whole) and whole[0]["role"] != "assistant":
+                needs = is_conversation(whole := row[name]) and (task.pictures or has_pictures(whole))
+                if needs and not prompt_fault(whole) and whole[0]["role"] != "assistant":
                     row[name] = placed(whole, task.pictures)
             prompt, completions = (_pair if self.pairs else _single)(task.prompt, row)
             if task.pictures and isinstance(prompt, str):

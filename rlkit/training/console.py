@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rlkit.distributed import ranks
+from rlkit.rewards.text import message_text
 
 _SHOW_EVERY = 10
 
@@ -77,7 +78,8 @@ def show_step(bar: Any, metrics: Mapping[str, float], episodes: Sequence[Mapping
     bar.update()
     if episodes and (bar.n == 1 or bar.n % _SHOW_EVERY == 0):
         prompt = episodes[0].get("prompt") or ""
-        lines = [f"Step {bar.n}: {_one_line(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"]
+        asked = prompt if isinstance(prompt, str) else message_text(prompt[-1])
+        lines = [f"Step {bar.n}: {_one_line(asked)}"]
         siblings = [episode for episode in episodes if episode["group"] == episodes[0]["group"]]
         say("\n".join(lines + [f"  {x['reward']:6.2f}  {_one_line(x.get('completion', ''))}" for x in siblings[:3]]))
 

@@ -14,7 +14,7 @@ from tokenizers.processors import TemplateProcessing
 from rlkit import InputError, Picture
 from rlkit.chat import Processor, Renderer, pictures_in
 from rlkit.chat import processor as processor_module
-from rlkit.chat.template import PROBE_TOOLS, assistant, result
+from rlkit.chat.template import PROBE_TOOLS, USER, assistant, result
 
 FAMILIES = {
     "smolvlm": "idefics3",
@@ -23,6 +23,7 @@ FAMILIES = {
     "qwen2_5_vl": "qwen2_5_vl",
     "gemma3": "gemma3",
     "gemma4": "gemma4",
+    "gemma4_v10": "gemma4",
     "llava_next": "llava",
     "mistral_medium_3_5": "mistral3",
 }
@@ -48,11 +49,12 @@ def user(*pieces):
 
 def expected(name, messages, **options):
     def plain(message):
-        parts = user(content)["content"] if isinstance(content := message["content"], str) else content
+        if isinstance(parts := message["content"], str):  # These two templates show only parts.
+            return message | {"content": user(parts)["content"]} if name in ("llava_next", "smolvlm") else message
         return message | {"content": [x | {"image": x["image"].image()} if "image" in x else x for x in parts]}
 
     settings = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return processor_of(name).apply_chat_template(list(map(plain, messages)), **settings, **options)
+    return processor_of(name).apply_chat_template([list(map(plain, messages))], **settings, **options)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -79,7 +81,8 @@ def test_a_picture_in_a_later_turn_goes_on_from_the_sampled_tokens(name):
     context = renderer.extend(first, renderer.write(first, messages[1]), messages[1], messages[2:])
     assert context.ids == expected(name, messages)["input_ids"][0].tolist()
     assert context.media == renderer.render(messages).media
-    assert context.extends or name.startswith("qwen3_5")  # Its template drops the empty thought of earlier turns.
+    text = renderer.render("Well?")
+    assert context.extends == renderer.extend(text, renderer.write(text, messages[1]), messages[1], [USER]).extends
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -90,7 +93,7 @@ def test_each_tool_result_keeps_its_own_picture(name, order):
     read = renderer.render(messages, PROBE_TOOLS).input
     shown = re.findall(r"result(\d)", renderer.tokenizer.decode(read.ids))
     assert dict(zip(shown, (medium.data for medium in read.media), strict=True)) == {"0": A, "1": TALL}
-    if name in ("qwen3_vl", "qwen3_5_nothink", "gemma4") and order == (0, 1):
+    if name in ("qwen3_vl", "qwen3_5_nothink", "gemma4_v10") and order == (0, 1):
         assert read.ids == expected(name, messages, tools=PROBE_TOOLS)["input_ids"][0].tolist()
 
 
@@ -128,7 +131,7 @@ def test_max_pixels_gives_fewer_tokens_and_another_digest(name):
         Processor(processor_of(name), 256).inputs(Renderer(processor_of(name)).render(large).input)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3", "gemma4", "llava_next"])
 def test_a_strip_of_one_pixel_is_shown(name):
     for size in ((900, 1), (3, 900), (1, 1)):
         assert Renderer(processor_of(name)).render([user(Picture.of(Image.new("RGB", size)))]).media

@@ -135,7 +135,7 @@ def test_a_tool_returns_pictures(result, wanted):
 def test_a_text_model_refuses_the_data():
     with pytest.raises(rlkit.InputError, match="takes only text"):
         next(rlkit.Collector(rlkit.Tasks(ROWS[:1], nothing), rlkit.LocalEngine(tiny_policy()), 1, **SMALL))
-    with pytest.raises(rlkit.InputError, match="row 3: .*takes only text"):
+    with pytest.raises(rlkit.InputError, match=r"row 3: .*takes only text"):
         rows = [row | {"completion": "A"} for row in (ROWS[1], ROWS[1], ROWS[0])]
         rlkit.ConversationCollector(rlkit.Conversations(rows), tiny_tokenizer())
 
@@ -149,6 +149,8 @@ def test_a_reward_model_sees_the_picture_or_refuses(policy):
         read = renderer.input(renderer.text([*prompt, {"role": "assistant", "content": reply}]))
         assert len(read.media) == 1
         assert score == pytest.approx(model(**plain_inputs(reward, read.ids, read.media)).logits.item(), abs=1e-4)
-    blind = RewardModel(AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config), tiny_tokenizer())
+    blind = RewardModel(
+        AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config), tiny_tokenizer()
+    )
     with pytest.raises(rlkit.InputError, match="reward model takes only text"):
         blind(column(batch, "prompt"), column(batch, "completion"))

@@ -6,8 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cloudpickle
 import pytest
+from tiny_vision import noise
 
 from rlkit.errors import InputError, RunError
+from rlkit.pictures import Picture
 from rlkit.rewards import Judge, Rubric
 
 pytest.importorskip("openai")
@@ -18,7 +20,8 @@ class Echo(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        case = json.loads(body["messages"][-1]["content"])
+        content = body["messages"][-1]["content"]
+        case = json.loads(content if isinstance(content, str) else content[0]["text"])
         first = case not in [seen for *_, seen in self.server.requests]
         self.server.requests.append((self.path, self.headers["Authorization"], body, case))
         text = case["response"]
@@ -109,3 +112,19 @@ def test_a_key_is_sent_only_when_asked_for(server, monkeypatch):
         Judge(server.url, "m", api_key_env="RLKIT_ABSENT_KEY")
     with pytest.raises(InputError, match="base_url"):
         Judge(None, "m")
+
+
+@pytest.mark.parametrize("pictures", [True, False])
+def test_the_judge_is_sent_the_pictures_or_told_that_it_is_not(server, pictures):
+    asked, solution = noise(0), noise(1)
+    prompt = [{"role": "user", "content": [asked.part(), {"type": "text", "text": "Q"}]}]
+    rubric = Rubric([Judge(server.url, "judge", columns=["solution"], pictures=pictures)])
+    scores = rubric.submit(prompts=["Q"], full_prompts=[prompt], completions=["Score: 5"], solution=[solution]).result()
+    assert scores.total == [0.5]
+    ((_, _, body, case),) = server.requests
+    content, notes = body["messages"][-1]["content"], [case["prompt"][0]["content"][0], case["reference"]["solution"]]
+    if pictures:
+        assert notes == ["[picture 1]", "[picture 2]"]
+        assert [Picture.of(part).image() for part in content[1:]] == [asked.image(), solution.image()]
+    else:
+        assert isinstance(content, str) and all("not shown" in note for note in notes)

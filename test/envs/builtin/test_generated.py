@@ -1,6 +1,7 @@
 import re
 
 import cloudpickle
+import numpy as np
 import pytest
 
 from rlkit import background
@@ -8,6 +9,7 @@ from rlkit.envs import BUILT_IN, calculator_demonstrations, check_env
 from rlkit.envs.builtin.arithmetic import right_number
 from rlkit.envs.builtin.countdown import reaches_target
 from rlkit.envs.builtin.instructions import follows_instructions
+from rlkit.envs.builtin.shapes import right_side
 from rlkit.errors import InputError
 
 
@@ -168,3 +170,25 @@ def test_bisection_wins_every_game_and_listing_every_number_is_one_guess():
 @pytest.mark.parametrize("name", ["calculator", "guess_number"])
 def test_built_in_envs_pass_check_env(name):
     assert check_env(BUILT_IN[name](size=10)) == []
+
+
+def side_in(task):
+    rows, columns = np.nonzero(np.asarray(task.pictures[0].image()).min(2) < 255)
+    x, y = columns.mean() - 64, rows.mean() - 64
+    return ("left", "right")[int(x > 0)] if abs(x) > abs(y) else ("top", "bottom")[int(y > 0)]
+
+
+def test_only_its_picture_tells_where_a_shape_is():
+    train, test = list(BUILT_IN["shapes"](size=200)), list(BUILT_IN["shapes"]("test"))
+    assert len({task.text for task in train + test}) == 1
+    assert len({task.pictures for task in train + test}) == 400
+    assert all(side_in(task) == task.row["answer"] for task in test)
+    shuffled = BUILT_IN["shapes"]("test", shuffle_pictures=True)
+    assert 0.15 < np.mean([side_in(task) == task.row["answer"] for task in shuffled]) < 0.35
+    assert right_side([" Left.", "It is on the left", "left or top", "leftover", "Top"], ["left"] * 5) == [
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]

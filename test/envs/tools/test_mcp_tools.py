@@ -6,6 +6,7 @@ import time
 
 import cloudpickle
 import pytest
+from tiny_vision import noise
 
 from rlkit import background
 from rlkit.envs import MCPTools, ToolEnv
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 SERVER = '''
 import asyncio, os, sys
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Image, MCPServer
 
 server = MCPServer("test")
 
@@ -24,6 +25,10 @@ server = MCPServer("test")
 def add(a: int, b: int) -> int:
     """Add two numbers."""
     return a + b
+
+@server.tool(structured_output=False)
+def screenshot(png: str):
+    return ["The screen:", Image(data=bytes.fromhex(png), format="png")]
 
 @server.tool()
 def pid() -> int:
@@ -114,3 +119,11 @@ def test_a_server_that_does_not_start_is_named_and_stopped(tmp_path):
         with pytest.raises(InputError, match="Could not list the tools of the MCP server"):
             MCPTools(server, connect_timeout=1)
     assert_ended((tmp_path / "pid").read_text())
+
+
+def test_a_picture_in_a_result_reaches_the_model(command):
+    with MCPTools(command) as tools:
+        env, picture = ToolEnv(tools), noise(0)
+        shown = answer(env, "screenshot", png=picture.data.hex())
+        assert shown == [{"type": "text", "text": "The screen:"}, picture.part()]
+        assert answer(env, "screenshot", png=picture.data[:99].hex()).startswith("Error: The result cannot be shown")
