@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit.engines.local.slots import Slots
 from rlkit.models.forward.cache_shape import Name
-from rlkit.models.forward.paths import Path, Work, joined
+from rlkit.models.forward.paths import Path, Results, Work, joined
 
 _GATHERED_TOKENS = 2**16
 """A path is given a copy of its rows' past, of at most so many tokens unless one row has more."""
@@ -37,13 +37,13 @@ class RowPaths(NamedTuple):
     def positions(self) -> Tensor:
         return self.rows[1, self.copies[0]] if self.copies else self.rows[1]
 
-    def map(self, work: Work) -> list[Tensor]:
+    def map(self, work: Work) -> Results:
         results, numbers = [], torch.arange(self.rows.shape[1], device=self.rows.device)
         originals, kinds = self.copies or (numbers, numbers)
         for rows in numbers[:, None].split(max(1, _GATHERED_TOKENS // self.width)):
             access = functools.partial(self._read, rows), functools.partial(self._keep, rows)
             results.append(work(Path(kinds[rows], self.rows[1, rows], self.width, *access)))
-        return [x.index_select(1, originals) for x in joined(results)]
+        return [None if x is None else x.index_select(1, originals) for x in joined(results)]
 
     def _read(self, rows: Tensor, name: Name, positions: Tensor) -> Tensor:
         position, place, cell = self.rows[1:4, rows]

@@ -68,7 +68,7 @@ def _dispatch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
+    attention_mask: Tensor | None,
     *,
     rlkit_attention: Attention | None,
     scaling: float | None = None,
@@ -77,7 +77,7 @@ def _dispatch(
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, value in others.items() if isinstance(value, Tensor) and value.is_floating_point()]
-    if unknown or (mask is not None and rlkit_attention is not None):
+    if unknown or (attention_mask is not None and rlkit_attention is not None):
         raise NotImplementedError(f"its attention has {', '.join(unknown) or 'a form of its own'}")
     # Some models pass their window only through the mask, so it is read from the config.
     config: Any = module.config
@@ -86,7 +86,9 @@ def _dispatch(
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
     chunk = config.attention_chunk_size if kind == "chunked_attention" else None
     layer = Layer(number, q.shape[-1] ** -0.5 if scaling is None else scaling, window or None, softcap, chunk, s_aux)
-    return _by_mask(q, k, v, layer, mask) if rlkit_attention is None else rlkit_attention(q, k, v, layer), None
+    if rlkit_attention is None:
+        return _by_mask(q, k, v, layer, attention_mask), None
+    return rlkit_attention(q, k, v, layer), None
 
 
 def _by_mask(q: Tensor, k: Tensor, v: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,7 +32,8 @@ class Path(NamedTuple):
     keep: Callable[[Name, Tensor], None]
 
 
-Work = Callable[[Path], list[Tensor]]
+Results = list[Tensor | None]
+Work = Callable[[Path], Results]
 """Returns tensors ``[B, Q, ...]``."""
 
 
@@ -43,12 +44,13 @@ class Paths(Protocol):
     def positions(self) -> Tensor:
         """``[tokens]``, how many tokens come before each in its sequence."""
 
-    def map(self, work: Work) -> list[Tensor]:
+    def map(self, work: Work) -> Results:
         """The results of ``work`` for all the tokens, ``[1, tokens, ...]``."""
 
 
-def joined(results: list[list[Tensor]]) -> list[Tensor]:
-    return [torch.cat([x.flatten(0, 1) for x in parts])[None] for parts in zip(*results, strict=True)]
+def joined(results: list[Results]) -> Results:
+    each: Any = zip(*results, strict=True)
+    return [None if parts[0] is None else torch.cat([x.flatten(0, 1) for x in parts])[None] for parts in each]
 
 
 class TreePaths:
@@ -69,7 +71,7 @@ class TreePaths:
         """``tree.index``, with the known nodes numbered before the queries."""
         return torch.from_numpy(self.tree.places[self.tree.index]).to(self.positions.device)
 
-    def map(self, work: Work) -> list[Tensor]:
+    def map(self, work: Work) -> Results:
         kept: dict[Name, list[Tensor]] = {}
         has_known = len(self.tree.queries) < len(self.tree.positions)
         known = functools.cache(lambda name: [self.known(name)] if self.known and has_known else [])

@@ -72,7 +72,7 @@ class _ByPath:
         masks, count = options.pop("attention_mask"), len(rlkit_paths.positions)
         window = self._config.sliding_window if isinstance(masks, dict) and "sliding_attention" in masks else None
 
-        def work(path: Path) -> list[Tensor]:
+        def work(path: Path) -> list[Tensor | None]:
             own = tree_map_only(Tensor, lambda x: x[0][path.tokens] if x.shape[:2] == (1, count) else x, options)
             cache = _PathCache(path, window, tails)
             out, _, *rest = self._forward(**own | {self._cache: cache, "attention_mask": cache.masks(masks)})
@@ -95,6 +95,7 @@ class _PathCache:
         self._path, self._window, self._tails = path, window, tails
         self._count = path.tokens.shape[1]
         self._keys = min(path.width, window - 1) if window else path.width
+        self._counts = self._positions(-path.width, self._count + 1).clamp(min=0)
 
     def _positions(self, start: int, stop: int) -> Tensor:
         """``[B, stop - start]``, counted from the first new token."""
@@ -102,12 +103,11 @@ class _PathCache:
 
     def masks(self, like: Any) -> Any:
         """The masks that the model would make: how many tokens each key ends, and a window's bias."""
-        counts = self._positions(-self._path.width, self._count + 1).clamp(min=0)
         if not isinstance(like, dict):
-            return counts
+            return self._counts
         queries, keys = self._positions(0, self._count)[:, :, None], self._positions(-self._keys, self._count)[:, None]
         hidden = (keys > queries) | (keys <= (queries - self._window).clamp(min=-1) if self._window else keys < 0)
-        return {kind: hidden[:, None] * MASKED if mask is None else counts for kind, mask in like.items()}
+        return {kind: hidden[:, None] * MASKED if mask is None else self._counts for kind, mask in like.items()}
 
     def update(self, k: Tensor, v: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         def extended(name: str, x: Tensor) -> Tensor:
@@ -131,7 +131,8 @@ class _PathCache:
         self,
         states: Tensor,
         layer: int,
-        *_: Any,
+        counts: Tensor,
+        _: int,
         group_size: int = 1,
         name: str = "indexer",
         tail: Tensor | None = None,
@@ -141,6 +142,8 @@ class _PathCache:
 
         A group's state is kept with its last token.
         """
+        if counts is not self._counts:
+            raise NotImplementedError("its indexer counts tokens in its own way")
         path, new = self._path, self._positions(0, self._count)
         rows, full = torch.arange(len(new), device=new.device)[:, None], path.starts // group_size
         last = states.shape[1] - 1
