@@ -20,7 +20,7 @@ from rlkit.engines import Generation, Request
 from rlkit.episodes import awaitables
 from rlkit.episodes.length_check import surely_exceeds
 from rlkit.episodes.settings import RolloutSettings
-from rlkit.episodes.trace import Call, Trace
+from rlkit.episodes.trace import Call, Trace, share_experts
 from rlkit.errors import InputError
 from rlkit.model_input import ModelInput
 from rlkit.tasks import Prompt
@@ -152,6 +152,7 @@ class Session:
         return call
 
     def _record(self, call: Call, context: Context) -> None:
+        share_experts(call, self.trace.calls)
         self.trace.calls.append(call)
         self.trace.turns.append(call.reply)
         bisect.insort(self._recorded, (call, context), key=lambda pair: len(pair[0].messages))

@@ -103,6 +103,15 @@ class Trace:
         return ids
 
 
+def share_experts(call: Call, earlier: Sequence[Call]) -> None:
+    """Let ``call`` point to the experts of the call that it extends, or a long episode would hold them many times."""
+    for other in reversed(earlier) if call.generation.experts else ():
+        if call.input.starts_with(other.input.extended(other.generation.ids)):
+            known = other.generation.experts
+            call.generation.experts = [*known, np.concatenate(call.generation.experts)[sum(map(len, known)) :].copy()]
+            return
+
+
 def to_rows(trace: Trace) -> list[dict[str, Any]]:
     """The rows of an episode, for ``from_rows``. Calls that extend one another, token for token, become one row.
 
@@ -146,4 +155,8 @@ def _tokens(chain: Sequence[tuple[int, Call]]) -> dict[str, Any]:
             if call.token_rewards:
                 tokens["reward"][place] = call.token_rewards
             tokens["reward"][place.stop - 1] += call.reward
+    for _, call in reversed(chain):  # A token that several calls read keeps the experts of the first.
+        if call.generation.experts:
+            chosen = np.concatenate(call.generation.experts)[: len(call.input.ids) + len(call.generation.ids) - 1]
+            tokens.setdefault("experts", np.zeros((len(ids), *chosen.shape[1:]), chosen.dtype))[: len(chosen)] = chosen
     return {"id": np.array(ids, np.int64), **tokens}

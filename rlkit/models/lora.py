@@ -32,6 +32,7 @@ class LoRA:
         targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
         everything = targets in ("all-linear", ["all-linear"])
         left_out = [*modules_of(model, frozen_weights(model, train_vision)), *_mamba_outputs(model) * everything]
+        left_out += [name for name, x in model.named_modules() if everything and _only_looks_linear(x)]
         unused = "|".join(map(re.escape, left_out))
         experts = {
             ".".join(name.split(".")[-2:])
@@ -94,6 +95,11 @@ class SavedAdapter:
         if fault:
             raise InputError(f"The adapter {self.name} does not fit {type(model).__name__}: {fault}")
         return adapted
+
+
+def _only_looks_linear(module: Any) -> bool:
+    """These subclasses return more than one product, which peft's wrapper cannot add to."""
+    return isinstance(module, torch.nn.Linear) and type(module).__name__.endswith(("Router", "GroupedLinear"))
 
 
 def has_adapter(model: Any) -> bool:

@@ -21,7 +21,7 @@ from rlkit.errors import InputError
 from rlkit.models import lora as adapters
 from rlkit.models.forward.backbone import Backbone, States
 from rlkit.models.forward.passes import score_rows
-from rlkit.models.forward.probe import body_of, find_head
+from rlkit.models.forward.probe import body_of, find_head, is_causal
 from rlkit.models.forward.truncation import cuts, kept_tokens
 from rlkit.models.pretrained import Pretrained
 from rlkit.models.weights.view import named_values
@@ -67,6 +67,11 @@ class Policy(Pretrained):
             )
         else:
             self.backbone = Backbone(body_of(self.causal_lm), self.weights, self.processor)
+        if not (self.backbone.fast or is_causal(self.causal_lm)):
+            raise InputError(
+                f"{type(self.causal_lm).__name__} is not causal: a token's logits depend on what follows it. "
+                "Models of BERT's kind need is_decoder=True."
+            )
         if self.tokenizer is not None and (config := getattr(self.causal_lm, "generation_config", None)) is not None:
             # A base model's config lacks the token with which its chat template ends a turn.
             own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
@@ -90,8 +95,8 @@ class Policy(Pretrained):
     ) -> Scores:
         """Score the sampled tokens in one pass, under the distribution that each row was drawn from.
 
-        Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length``, ``temperature`` and any ``sampling``.
-        ``options`` go to ``Backbone.read``.
+        Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length``, ``temperature`` and any ``sampling``
+        and ``("tokens", "experts")``. ``options`` go to ``Backbone.read``.
 
         ``from_logits(logits, tokens)`` is for losses that need the whole vocabulary. It gets the tempered logits
         ``[S, V]`` before a slice of the batch's sampled tokens, and gives a number for each. It is called again in the
@@ -105,7 +110,7 @@ class Policy(Pretrained):
         token = batch["tokens", "id"][sampled].to(self.device)
         settings, kind = (x.to(self.device) for x in sampling_of(batch).unique(dim=0, return_inverse=True))
         with self.weights.kept():
-            states = self.backbone.read(batch, **options)
+            states = self.backbone.read(batch, **{"replay": True} | options)
             # Siblings that have not parted yet share a state, and so its logits.
             distinct, state = (states.before(sampled) * len(settings) + kind[rows]).unique(return_inverse=True)
             hidden, sampling = (

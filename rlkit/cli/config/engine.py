@@ -24,6 +24,8 @@ class EngineConfig(BaseConfig):
     """Seconds that a server with work to do may stay silent."""
     engine_send_adapter: bool | None = None
     """Send servers a LoRA adapter alone, and not merged. By default only in float32: bfloat16 loses a small one."""
+    routing_replay: bool = True
+    """Train a mixture of experts through the experts that the engine chose: the local one, or vLLM on a GPU."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,9 +47,9 @@ class EngineConfig(BaseConfig):
         from rlkit.distributed import ranks
 
         if self.engine == "local":
-            return rlkit.LocalEngine(policy, self.memory_budget)
+            return rlkit.LocalEngine(policy, self.memory_budget, routing_replay=self.routing_replay)
         if self.engine == "vllm":
-            return rlkit.VLLMEngine(policy, self.memory_budget, **self.vllm_kwargs)
+            return rlkit.VLLMEngine(policy, self.memory_budget, self.routing_replay, **self.vllm_kwargs)
         index, count = (index, count) if count else (ranks.index(), ranks.count())
         if len(self.engine_urls) % count:
             raise InputError(f"Each of {count} ranks or workers needs as many servers of its own in --engine_urls.")

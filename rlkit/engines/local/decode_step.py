@@ -17,6 +17,7 @@ from rlkit.engines.local.state_slots import StateSlots
 from rlkit.models.forward.attention import Attention, Layer, add_sinks, merge
 from rlkit.models.forward.cache_shape import Name
 from rlkit.models.forward.recurrence import Convolution, Recurrence, Scan
+from rlkit.models.forward.routing import IN_CACHE
 
 
 class Inputs(NamedTuple):
@@ -103,6 +104,9 @@ def decode_step(
             rlkit_paths=paths,
             use_cache=False,
         )[0]
+        if snapshot.recorder:
+            chosen = snapshot.recorder.take() if copies is None else snapshot.recorder.take()[copies.kinds]
+            tails.named[IN_CACHE].view(-1, chosen.shape[1]).index_copy_(0, indices(1)[0], chosen)
         return snapshot.logits(hidden[0])
 
     if copies is None:

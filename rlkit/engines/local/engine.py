@@ -5,12 +5,15 @@ from __future__ import annotations
 import torch
 
 from rlkit.engines.engine import Engine, Finished, Request
+from rlkit.engines.local.cohort import find_method
 from rlkit.engines.local.plain_decoder import PlainDecoder
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.tree_decoder import TreeDecoder
 from rlkit.errors import InputError
 from rlkit.models import Policy
 from rlkit.models.forward.experts import never_waits
+from rlkit.models.forward.probe import body_of
+from rlkit.models.forward.routing import Recorder
 from rlkit.models.machine import total_memory
 
 
@@ -22,9 +25,12 @@ class LocalEngine(Engine):
         memory_budget: Bytes for keys and values; a quarter of the device's memory by default. Requests that do
             not fit wait for others to finish.
         max_rows: The most rows to decode at once; 256 on a CPU and 1,024 on a GPU by default.
+        routing_replay: Report the experts that a mixture chose, so that the learner uses the same.
     """
 
-    def __init__(self, policy: Policy, memory_budget: int | None = None, max_rows: int | None = None) -> None:
+    def __init__(
+        self, policy: Policy, memory_budget: int | None = None, max_rows: int | None = None, routing_replay: bool = True
+    ) -> None:
         super().__init__(policy)
         on_gpu = policy.device.type == "cuda"
         max_rows = (1024 if on_gpu else 256) if max_rows is None else max_rows
@@ -34,9 +40,13 @@ class LocalEngine(Engine):
         self.snapshot = Snapshot(
             policy, fast=shape is not None, packs=shape is not None and policy.device.type == "cpu"
         )
+        if routing_replay and (routers := policy.backbone.routers):
+            body = body_of(self.snapshot.model) if policy.head else self.snapshot.model
+            self.snapshot.recorder = recorder = Recorder(body, routers, policy.dtype)
+            shape = shape and recorder.widened(shape)
         self.decoder: TreeDecoder | PlainDecoder
         if shape is None:
-            self.decoder = PlainDecoder(self.snapshot, max_rows, self.stop_reason)
+            self.decoder = PlainDecoder(self.snapshot, find_method(policy.causal_lm), max_rows, self.context_length)
         else:
             # Length-dependent RoPE and some experts branch on the device's values, which a graph cannot record.
             branches = policy.backbone.rope_limit or not never_waits(policy.causal_lm, policy.device, policy.dtype)

@@ -1,71 +1,83 @@
-"""Decodes any causal LM, through its own ``generate`` and its own cache."""
+"""Decodes any causal LM, through its own forward pass and its own cache."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlkit.engines.engine import Request, Stream
+from rlkit.engines.local.cohort import Cohort, Method
 from rlkit.engines.local.sampler import draw, settings_of
 from rlkit.engines.local.snapshot import Snapshot
-from rlkit.models.vision.plain import plain_arguments
 
 
 class PlainDecoder:
-    """Answers prompts of one length at a time: padding would leak into a recurrent state. With pictures, equal ones."""
+    """Answers one cohort of requests at a time. Those that come meanwhile form the next."""
 
-    def __init__(self, snapshot: Snapshot, max_rows: int, stop_reason: Callable[[Request, Sequence[int]], str]) -> None:
-        self.snapshot, self.max_rows, self.stop_reason = snapshot, max_rows, stop_reason
+    def __init__(self, snapshot: Snapshot, method: Method, max_rows: int, context_length: int | None) -> None:
+        self.snapshot, self.method, self.max_rows, self.context_length = snapshot, method, max_rows, context_length
+        self._cohort: Cohort | None = None
+        self._running: dict[int, Stream] = {}
+        self._experts: list[torch.Tensor] = []
 
     def check(self, request: Request) -> None:
         """Any request fits: the cache is the model's own."""
 
     def advance(self, waiting: dict[Request, None], version: int) -> Iterator[tuple[Stream, list[int], list[float]]]:
-        """Take the first waiting request and its like, and yield all their tokens."""
-        if not waiting:
+        """Yield a token for each row that has read its prompt."""
+        snapshot = self.snapshot
+        if self._cohort is None and waiting:
+            requests = self._alike(waiting)
+            inputs = [request.input for request in requests]
+            self._cohort = Cohort(snapshot.model, inputs, self.method, snapshot.tower.processor)
+            self._running, self._experts = dict(enumerate(map(Stream, requests))), []
+            for request in requests:
+                del waiting[request]
+        if (cohort := self._cohort) is None:
             return
-        first = next(iter(waiting))
-        alike = [r for r in waiting if (len(r.prompt), r.max_tokens) == (len(first.prompt), first.max_tokens)]
-        alike = [r for r in alike if not (r.media or first.media) or np.array_equal(r.input.key, first.input.key)]
-        streams = [Stream(request) for request in alike[: self.max_rows]]
-        device, dtype = self.snapshot.device, self.snapshot.dtype
-        settings, cut = settings_of(streams, first.max_tokens)
-        settings = settings.to(device)
-        log_probs: list[Tensor] = []
-
-        def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
-            token, log_prob = draw(logits.float().clone(), settings[[0, 1, 2, 3 + len(log_probs)]], cut)
-            log_probs.append(log_prob)
-            return torch.full_like(logits, -torch.inf).scatter_(1, token[:, None], 0.0)
-
-        def have_stopped(ids: Tensor, *_: object, **__: object) -> Tensor:
-            drawn = ids[:, len(first.prompt) :].tolist()
-            reasons = [self.stop_reason(stream.request, row) for stream, row in zip(streams, drawn, strict=True)]
-            return torch.tensor([bool(reason) for reason in reasons], device=device)
-
-        prompts = torch.tensor([list(stream.request.prompt) for stream in streams], device=device)
-        with (
-            torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
-            plain_arguments(self.snapshot.model, self.snapshot.tower.processor, first.input, prompts) as given,
-        ):
-            output = self.snapshot.model.generate(
-                **given,
-                attention_mask=torch.ones_like(prompts),
-                max_new_tokens=first.max_tokens,
-                do_sample=False,
-                logits_processor=[force_our_draw],
-                stopping_criteria=[have_stopped],
-            )
-        for stream in streams:
-            del waiting[stream.request]
-        drawn = output[:, prompts.shape[1] :]
-        yield from zip(streams, drawn.tolist(), torch.stack(log_probs, 1)[:, : drawn.shape[1]].tolist(), strict=True)
+        with torch.autocast(snapshot.device.type, snapshot.dtype, enabled=snapshot.dtype != torch.float32):
+            logits = cohort.logits()
+        if snapshot.recorder:
+            chosen = snapshot.recorder.take().unflatten(0, (len(logits), -1))
+            self._experts = [*self._experts, chosen] if self.method.caches else [chosen]
+        ready = {row: stream for row, stream in self._running.items() if cohort.has_read(row)}
+        tokens, log_probs = [], []
+        if ready:
+            settings, cut = settings_of(list(ready.values()), 1)
+            tokens, log_probs = (x.tolist() for x in draw(logits[list(ready)].float(), settings.to(logits.device), cut))
+        cohort.append(dict(zip(ready, tokens, strict=True)))
+        for stream, token, log_prob in zip(ready.values(), tokens, log_probs, strict=True):
+            yield stream, [token], [log_prob]
 
     def retire(self, requests: set[Request]) -> None:
-        """Nothing outlives ``advance``."""
+        """A row that has ended stays in its cohort, and reads padding."""
+        for row, stream in list(self._running.items()):
+            if stream.request in requests:
+                del self._running[row]
+                if self.snapshot.recorder and self._cohort and self._experts:
+                    self._experts = [torch.cat(self._experts, 1)]
+                    own = self._experts[0][row, self._cohort.padding[row] :]
+                    stream.generation.experts = [self.snapshot.recorder.read(own)]
+        if not self._running:
+            self._cohort, self._experts = None, []
 
     def rest(self) -> None:
-        """Nothing outlives ``advance``."""
+        """Nothing outlives a cohort."""
+
+    def _alike(self, waiting: dict[Request, None]) -> list[Request]:
+        """The first request, and those that gain from running beside it."""
+        first, *others = waiting
+        chosen, shortest, longest, most = [first], len(first.prompt), len(first.prompt), first.max_tokens
+        for request in others:
+            low, high = min(shortest, len(request.prompt)), max(longest, len(request.prompt))
+            tokens = max(most, request.max_tokens)
+            if first.media or request.media:
+                fits = np.array_equal(request.input.key, first.input.key)
+            else:  # Without padding, each token by which a prompt is longer costs a step.
+                fits = self.method.pads or high - low <= tokens
+            if fits and high + tokens <= (self.context_length or high + tokens) and len(chosen) < self.max_rows:
+                chosen.append(request)
+                shortest, longest, most = low, high, tokens
+        return chosen

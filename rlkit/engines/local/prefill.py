@@ -14,6 +14,7 @@ from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import Layer
 from rlkit.models.forward.cache_shape import CacheShape, Name
 from rlkit.models.forward.recurrence import State
+from rlkit.models.forward.routing import IN_CACHE
 from rlkit.models.forward.tree import PrefixTree
 from rlkit.models.forward.tree_recurrence import TreeRecurrence
 from rlkit.models.vision.tower import Encoded
@@ -62,6 +63,8 @@ def prefill(
                 **attention.inputs() | {"rlkit_attention": keep_and_attend, "rlkit_recurrence": recurrence},
                 use_cache=False,
             )
+        if snapshot.recorder:
+            own[IN_CACHE].copy_(snapshot.recorder.take())
 
     for nodes, prompt, (entry, length), state in zip(tree.index, prompts, matches, recurrence.take_ends(), strict=True):
         rest = new.index_select(0, torch.from_numpy(tree.queries.searchsorted(nodes[length : len(prompt)])).to(device))

@@ -21,6 +21,7 @@ from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
 from rlkit.errors import InputError
 from rlkit.models.forward.cache_shape import CacheShape
+from rlkit.models.forward.routing import IN_CACHE
 from rlkit.models.forward.tree import Ids
 
 _PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -106,6 +107,10 @@ class TreeDecoder:
         rows = self.rows.owners
         for slot, row in enumerate(rows):
             request, ids = row.stream.request, row.stream.generation.ids
+            if request in requests and (recorder := self.snapshot.recorder):
+                prefix = self.prefixes.named[IN_CACHE][self.prefixes.owners.index(row.prefix), 0]
+                pieces = prefix[: len(row.prefix.tokens)], self.rows.named[IN_CACHE][slot, 0, : row.tail]
+                row.stream.generation.experts = [recorder.read(torch.cat(pieces))]
             if request in requests and request.continues and row.prefix.version == self._version:
                 assert row.prefix.content is not None
                 tail = self.rows.content(slot, row.tail)

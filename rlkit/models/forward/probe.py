@@ -23,7 +23,9 @@ from rlkit.models.forward.tree_recurrence import TreeRecurrence
 from rlkit.models.weights.twin import with_children
 from rlkit.models.weights.view import Weights
 
-_ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
+ROWS = np.array([[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 9, 8, 7, 6]])
+FAILURES = TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError
+"""What a model raises when it is called in a way that it does not support."""
 _LIMIT = re.compile(r".*window(_size)?|attention_chunk_size|.*floor(_scale)?|index_topk|(indexer|token)_budget")
 """Settings that make attention change from some length on."""
 _KINDS = {"full_attention", "sliding_attention", "chunked_attention", *SPARSE_KINDS, "mlp", "moe", "dummy"}
@@ -36,7 +38,7 @@ def why_no_tree(body: Any, model: Any) -> str | None:
     config = body.config.get_text_config()
     if kinds := set(getattr(config, "layer_types", None) or ()) - _KINDS:
         return f"it has {', '.join(sorted(kinds))} layers"
-    tree = PrefixTree(list(_ROWS))
+    tree = PrefixTree(list(ROWS))
     on_tree, missing = TreeRecurrence(tree), _layers_with_a_state(body)
 
     def recurrence(name: Name, work: Convolution | Scan) -> Tensor:
@@ -45,18 +47,18 @@ def why_no_tree(body: Any, model: Any) -> str | None:
 
     try:
         inputs = TreeAttention(tree, body.device, torch.float32).inputs()
-        got = _with_short_limits(_fast(model, body))(**inputs | {"rlkit_recurrence": recurrence}, use_cache=False)[0]
+        got = with_short_limits(_fast(model, body))(**inputs | {"rlkit_recurrence": recurrence}, use_cache=False)[0]
         if max(missing.values()) > 0:  # Untrained, such a layer can change too little for a comparison to show.
             return "it has convolutions or scans of its own form"
-        plain = _with_short_limits(_in_float32(model, body, _attn_implementation_internal="eager"))
-        expected = plain(input_ids=torch.tensor(_ROWS, device=body.device), use_cache=False)[0]
+        plain = with_short_limits(in_float32(model, body, _attn_implementation_internal="eager"))
+        expected = plain(input_ids=torch.tensor(ROWS, device=body.device), use_cache=False)[0]
     except NotImplementedError as error:
         return str(error)
-    except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
+    except FAILURES as error:
         return f"it does not take a custom attention function ({type(error).__name__}: {error})"
     # On a GPU, the kernels that transformers finds for a scan multiply in TF32.
     exact = not (got.is_cuda and _layers_with_a_state(body)[Scan])
-    return None if _close(got[0][tree.index], expected, exact) else "its results differ on a prefix tree"
+    return None if close(got[0][tree.index], expected, exact) else "its results differ on a prefix tree"
 
 
 @torch.no_grad()
@@ -73,13 +75,21 @@ def cache_shape(body: Any, model: Any) -> CacheShape | None:
         states.append((name, work.shape))
         return work.x if isinstance(work, Convolution) else work.v
 
-    attention = TreeAttention(PrefixTree([_ROWS[0, :1]]), body.device, torch.float32)
+    attention = TreeAttention(PrefixTree([ROWS[0, :1]]), body.device, torch.float32)
     attention.paths.keep = lambda name, x: seen.append((name, x))
     _fast(model, body)(
         **attention.inputs() | {"rlkit_attention": record, "rlkit_recurrence": recurrence}, use_cache=False
     )
     once = len(dict(seen)) == len(seen) and len(dict(states)) == len(states)
     return CacheShape(dict(seen), dict(states)) if once else None
+
+
+@torch.no_grad()
+def is_causal(model: Any) -> bool:
+    """Whether a token's logits are the same whatever follows it. All that pads on the right relies on it."""
+    view, ids = in_float32(model, model), torch.tensor(ROWS, device=model.device)
+    whole, start = (view(input_ids=rows, use_cache=False).logits[:, :3] for rows in (ids, ids[:, :3]))
+    return close(start, whole, exact=not ids.is_cuda) or not whole.isfinite().all()
 
 
 def body_of(model: Any) -> Any:
@@ -94,7 +104,7 @@ def body_of(model: Any) -> Any:
 @torch.no_grad()
 def find_head(model: Any) -> Head | None:
     """The model's output layer, if its logits are exactly ``Head`` applied to the last hidden state."""
-    plain, seen = _in_float32(model, model, merge=True), {}
+    plain, seen = in_float32(model, model, merge=True), {}
     if type(plain.get_output_embeddings()) is not nn.Linear:
         return None
 
@@ -106,13 +116,13 @@ def find_head(model: Any) -> Head | None:
 
     plain.get_output_embeddings().register_forward_hook(spread)
     if model.base_model is model:
-        seen["hidden"] = body_of(plain)(input_ids=torch.tensor(_ROWS[:1], device=model.device), use_cache=False)[0]
+        seen["hidden"] = body_of(plain)(input_ids=torch.tensor(ROWS[:1], device=model.device), use_cache=False)[0]
     else:
         plain.base_model.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0]))
-    logits = plain(input_ids=torch.tensor(_ROWS[:1], device=model.device), use_cache=False).logits
+    logits = plain(input_ids=torch.tensor(ROWS[:1], device=model.device), use_cache=False).logits
     head = Head.of(model)
-    if len(seen) == 3 and _close(seen["input"], seen["hidden"]):
-        return head if _close(head.finish(seen["products"]), logits) else None
+    if len(seen) == 3 and close(seen["input"], seen["hidden"]):
+        return head if close(head.finish(seen["products"]), logits) else None
     return None
 
 
@@ -125,19 +135,19 @@ def _layers_with_a_state(body: Any) -> dict[type, int]:
     }
 
 
-def _in_float32(model: Any, part: Any, **settings: Any) -> Any:
+def in_float32(model: Any, part: Any, **settings: Any) -> Any:
     return Weights(model, torch.float32).view(part, **settings)
 
 
 def _fast(model: Any, body: Any) -> Any:
-    view = _in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
+    view = in_float32(model, body, _attn_implementation_internal=IMPLEMENTATION)
     for module in view.modules():
         if forward := with_recurrence(module) or with_paths(module):
             module.forward = forward
     return view
 
 
-def _with_short_limits(view: Any) -> Any:
+def with_short_limits(view: Any) -> Any:
     """Windows, chunks and the like that end within the probe's rows, to show whether the fast path follows them."""
     for module in view.modules():
         for settings in (vars(module), vars(vars(module).get("config", module))):
@@ -146,7 +156,7 @@ def _with_short_limits(view: Any) -> Any:
     return view
 
 
-def _close(got: Tensor, expected: Tensor, exact: bool = True) -> bool:
+def close(got: Tensor, expected: Tensor, exact: bool = True) -> bool:
     exact = exact and torch.get_float32_matmul_precision() == "highest"
     if got.shape != expected.shape:
         return False

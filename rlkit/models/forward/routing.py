@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -40,7 +41,8 @@ class Routers(NamedTuple):
 
     def of_layers(self, chosen: NDArray[Any]) -> Choices:
         """From experts' numbers ``[tokens, layers, k]`` for all the model's layers, as vLLM reports them."""
-        return chosen[:, [int(re.findall(r"layers\.(\d+)\.", name)[-1]) for name in self.names]].astype(np.int16) + 1
+        layers = [int(re.findall(r"layers\.(\d+)\.", name)[-1]) for name in self.names]
+        return np.sort(chosen[:, layers]).astype(np.int16) + 1
 
 
 class _Watch(TorchFunctionMode):
@@ -138,15 +140,14 @@ class Recorder:
         """``shape``, with room for ``IN_CACHE``."""
         return shape.beginning_with(IN_CACHE, len(self.routers.names) * self.routers.k)
 
-    def take(self, like: Tensor) -> Tensor:
-        """The last pass's choices for the cache. ``like`` has as many tokens. A router that did not run chose none."""
-        chosen = torch.zeros(
-            len(like), len(self.routers.names), self.routers.k, dtype=_BITS[self._dtype.itemsize], device=like.device
-        )
-        if self._chosen:  # Sorted, so that equal choices are equal whichever expert had the highest score.
-            chosen[:, : len(self._chosen)] = torch.stack(self._chosen, 1).sort(2).values + 1
-        self._chosen = []
-        return chosen.flatten(1).view(self._dtype)
+    def take(self) -> Tensor:
+        """``[tokens, routers * k]``: the last pass's choices, for the cache. A router that did not run chose none."""
+        ran, self._chosen = self._chosen, []
+        if not ran:
+            return torch.zeros((), dtype=self._dtype)
+        # Sorted, so that equal choices are equal whichever expert had the highest score.
+        chosen = F.pad(torch.stack(ran, 1).sort(2).values + 1, (0, 0, 0, len(self.routers.names) - len(ran)))
+        return chosen.flatten(1).to(_BITS[self._dtype.itemsize]).view(self._dtype)
 
     def read(self, kept: Tensor) -> Choices:
         """A copy of what ``take`` gave."""

@@ -55,7 +55,7 @@ def test_decoding_in_cuda_graphs_agrees_with_the_plain_model():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("kind", KINDS)
 def test_an_adapter_on_experts_trains_and_samples_as_peft_computes_it(kind):
     pytest.importorskip("peft")
     policy, batch = Policy(LoRA(2).add_to(shrunken_model(kind))), ragged_batch(groups=2, size=2)
