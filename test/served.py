@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from shrunken import shrunken_model
 from tiny import tiny_model, tiny_tokenizer
 
 from rlkit.models import LoRA, Policy
@@ -24,6 +25,18 @@ def servable_policy(kind="llama", lora=False, dtype=None):
     if lora:
         pytest.importorskip("peft")
     return Policy(LoRA(r=4).add_to(model) if lora else model, tiny_tokenizer(), dtype)
+
+
+def servable_family(kind):
+    """A shrunken model in sizes that vLLM's kernels take."""
+    sizes = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 64}
+    if "moe" in kind:
+        sizes |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    if kind.startswith("qwen3_5"):
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
+        sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        sizes |= {"rope_parameters": rope | {"mrope_interleaved": True}}
+    return shrunken_model(kind, **sizes)
 
 
 @contextlib.contextmanager

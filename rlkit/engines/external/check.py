@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import random
+from typing import Any
 
+import numpy as np
 import torch
 
 from rlkit.data import from_rows
@@ -58,7 +60,12 @@ class WeightCheck:
     @torch.no_grad()
     def _gap(self, request: Request, generation: Generation) -> float:
         start = len(request.prompt)
-        tokens = {"id": [*request.prompt, *generation.ids], "sampled": [False] * start + [True] * len(generation.ids)}
+        tokens: dict[str, Any] = {
+            "id": [*request.prompt, *generation.ids],
+            "sampled": [False] * start + [True] * len(generation.ids),
+        }
+        if generation.experts:
+            tokens["experts"] = np.pad(np.concatenate(generation.experts), ((0, 1), (0, 0), (0, 0)))
         batch = from_rows([{"tokens": tokens, "temperature": _SAMPLING.temperature}])
         expected = self.policy(batch).log_prob[0, start:].cpu()
         return float((expected - torch.tensor(generation.log_probs)).abs().mean())

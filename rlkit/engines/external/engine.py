@@ -24,12 +24,14 @@ class Attempt:
         place: Which of the engine's ``places`` answers it.
         before: The tokens that earlier attempts drew.
         handle: What the subclass needs to cancel it.
+        experts: Pieces of the routers' choices, in the engine's own form, if it reports them.
     """
 
     stream: Stream
     place: int
     before: Sequence[int] = ()
     handle: Any = None
+    experts: Sequence[Any] = ()
 
 
 Tokens = tuple[Attempt, Sequence[int], Sequence[float]]

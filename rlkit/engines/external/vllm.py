@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlkit.engines.external import weights
@@ -30,6 +31,8 @@ class VLLMEngine(ExternalEngine):
     Args:
         policy: Its weights are handed over in memory, with any adapter merged.
         memory_budget: Bytes for keys and values: by default a quarter of a GPU's memory, or 2 GiB on a CPU.
+        routing_replay: Report the experts that a mixture chose, so that the learner uses the same. vLLM can do so
+            only on a GPU.
         options: For ``vllm.LLM``, such as ``max_model_len``.
 
     Attributes:
@@ -37,7 +40,9 @@ class VLLMEngine(ExternalEngine):
         sleeps: Whether ``rest`` puts it to sleep.
     """
 
-    def __init__(self, policy: Policy, memory_budget: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, policy: Policy, memory_budget: int | None = None, routing_replay: bool = True, **options: Any
+    ) -> None:
         super().__init__(policy, ["vLLM"], float32=True)
         on_gpu = policy.device.type == "cuda"
         if torch.distributed.is_initialized():  # vLLM makes its own group, and destroys it at the end.
@@ -68,6 +73,11 @@ class VLLMEngine(ExternalEngine):
         }
         if not on_gpu:  # There, seeds crash chunked prefill.
             settings |= {"enforce_eager": True, "enable_chunked_prefill": False}
+            if "linear_attention" in getattr(policy.causal_lm.config.get_text_config(), "layer_types", ()):
+                settings["enable_prefix_caching"] = False  # For layers with a state, that needs chunked prefill.
+        self._routers = policy.backbone.routers if routing_replay else None
+        if self._routers and on_gpu:
+            settings |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
         self.llm = self._launch(settings | options)
         self._core = self.llm.llm_engine
         limit = self._core.model_config.max_model_len
@@ -113,10 +123,11 @@ class VLLMEngine(ExternalEngine):
             torch.cuda.empty_cache()
             self.llm.wake_up(["weights"])
         try:
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights.model_weights(self.policy)})
+            self.llm.collective_rpc(
+                "rlkit_reload_weights", kwargs={"weights_iterator": weights.model_weights(self.policy)}
+            )
         except (RuntimeError, ValueError) as error:
             raise RunError(f"vLLM cannot reload this model's weights: {error}. Try --engine local.") from error
-        self.llm.collective_rpc("rlkit_repack_head")
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
@@ -133,10 +144,18 @@ class VLLMEngine(ExternalEngine):
         params = self._vllm.SamplingParams(**settings)
         attempt.handle = name, self._core.add_request(name, inputs, params)
         self._attempts[name] = attempt
+        if self._routers:  # vLLM reports them only at the end, which a stop string or an update may forestall.
+            attempt.experts = self._core.output_processor.request_states[attempt.handle[1]].routed_experts_chunks
 
     def _cancel(self, attempt: Attempt) -> None:
         if attempt.handle and self._attempts.pop(attempt.handle[0], None):
             self._core.abort_request([attempt.handle[0]])
+            if self._routers and attempt.experts:  # What an earlier attempt read keeps that attempt's experts.
+                generation = attempt.stream.generation
+                new = slice(
+                    sum(map(len, generation.experts)), len(attempt.stream.request.prompt) + len(generation.ids) - 1
+                )
+                generation.experts.append(self._routers.of_layers(np.concatenate(attempt.experts)[new]))
 
     def _poll(self) -> Iterator[Tokens]:
         for output in self._core.step():

@@ -63,7 +63,9 @@ class VLLMServerEngine(ServerEngine):
         return event["choices"][0]["token_ids"], event["choices"][0]["logprobs"]["token_logprobs"]
 
     def _reload(self, folder: str) -> Call:
-        return "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        extended = all(x["parallel_config"]["worker_extension_cls"] == EXTENSION for x in self._configs.values())
+        method = "rlkit_reload_weights" if extended else "reload_weights"
+        return "/collective_rpc", {"method": method, "kwargs": {"weights_path": folder}}
 
     def _send_model(self) -> None:
         if self._broadcast:
@@ -73,8 +75,3 @@ class VLLMServerEngine(ServerEngine):
             self._post("/finish_weight_update", {})
         else:
             super()._send_model()
-            self._on_each(self._repack)
-
-    async def _repack(self, server: Connection) -> None:
-        if self._configs[server]["parallel_config"]["worker_extension_cls"] == EXTENSION:
-            await server.call("/collective_rpc", {"method": "rlkit_repack_head"})

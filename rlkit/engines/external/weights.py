@@ -6,7 +6,9 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
@@ -20,6 +22,7 @@ from rlkit.models.weights.view import named_values
 
 Weights = Iterable[tuple[str, Tensor]]
 _BUCKET_BYTES = 2**30
+_PEFT = "base_model.model."
 
 
 def adapter_rank(policy: Policy) -> int | None:
@@ -93,7 +96,16 @@ def write_adapter(policy: Policy, folder: Path) -> None:
         policy.model, trained, policy.model.active_adapter, save_embedding_layers=False
     )
     policy.model.active_peft_config.save_pretrained(folder)
-    _write(state, folder / "adapter_model.safetensors")
+    stock = stock_view(policy.weights)
+    _write({_as_in_checkpoint(stock, key): x for key, x in state.items()}, folder / "adapter_model.safetensors")
+
+
+def _as_in_checkpoint(stock: Any, key: str) -> str:
+    """A server ignores an adapter on layers that it has no name for, as when Qwen3.5 was loaded as its text model."""
+    layer, _, own = key.removeprefix(_PEFT).partition(".lora_")
+    weight = stock.get_submodule(layer)._parameters.get("weight")
+    name, *others = revert_weight_conversion(stock, {f"{layer}.weight": torch.empty_like(weight, device="meta")})
+    return key if others else f"{_PEFT}{name.removesuffix('.weight')}.lora_{own}"
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
