@@ -21,8 +21,10 @@ from rlkit.models.forward.cache_shape import ConvolutionShape, Name, ScanShape
 from rlkit.models.forward.recurrence import Convolution, Scan, State
 from rlkit.models.forward.recurrent_operations import decay, inverse_length
 
-_WINDOW = {"cpu": 64, "cuda": 16}
-"""A window of 64 tokens is as large as the usual base. A GPU is short of memory, and reads all of a window."""
+_WINDOW = {"cpu": 80, "cuda": 16}
+"""At about 80 tokens, a window takes as long to read as a row's own base and a short window. A GPU reads all of it."""
+_SHORT_WINDOW = 32
+"""Where it is best to fold once each row has its own base."""
 
 
 class StateSlots:
@@ -126,7 +128,7 @@ class StateSlots:
         """Make room for so many steps. Call ``advance`` after each."""
         if not self.shapes:
             return
-        if self._column + steps > self._window:
+        if self._column + steps > (self._window if self._added is not None else min(self._window, _SHORT_WINDOW)):
             self._unshare()
             rows = slice(len(self._lines))
             for (name, part), data in self._data.items():

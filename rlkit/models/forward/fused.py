@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlkit.models.forward import experts, kernels, operations
 from rlkit.models.forward.recurrence import with_recurrence
 from rlkit.models.forward.sparse_attention import with_paths
-from rlkit.models.forward.stock import Norm, gate_activation, is_like, rms_norm, with_fast_rotary
+from rlkit.models.forward.stock import GatedNorm, Norm, gate_activation, is_like, rms_norm, with_fast_rotary
 
 
 def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decoding: bool = False) -> None:
@@ -29,7 +29,7 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
     if _is_plain_linear(module) and (decoding or dtype == torch.float32):
         module.forward = lambda x: operations.linear(x, weights["weight"], weights["bias"])
     elif norm := rms_norm(module):
-        module.forward = _norm(module, norm, dtype, decoding)
+        module.forward = _norm(module, norm, dtype, decoding) if isinstance(norm, Norm) else _gated_norm(module, norm)
     elif isinstance(module, GradientCheckpointingLayer):
         for child in module.children():  # Not the norms within them, whose outputs some models clip in place.
             vars(child)["_feeds_a_block"] = True
@@ -69,6 +69,16 @@ def _norm(module: Any, norm: Norm, dtype: torch.dtype, decoding: bool) -> Callab
     return lambda x: operations.RMSNorm.apply(
         x, gain(x), epsilon, dtype if has_weight else x.dtype, "_feeds_a_block" in vars(module)
     )
+
+
+def _gated_norm(module: Any, norm: GatedNorm) -> Callable[..., Tensor]:
+    def forward(hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+        if gate is None:
+            return type(module).forward(module, hidden_states)
+        parts = (x.unflatten(-1, (norm.groups, -1)) for x in (hidden_states, gate, module.weight))
+        return operations.GatedRMSNorm.apply(*parts, norm.epsilon, norm.gate_first).flatten(-2)
+
+    return forward
 
 
 def _gated(gate: Any, up: Any, down: Any, activation: str, decoding: bool) -> Callable[[Tensor], Tensor]:

@@ -114,7 +114,7 @@ def _d_normalise(
     """``x * factor`` is the normalised input."""
     unit = x * factor
     product = grad * unit
-    d_weight = product.flatten(0, -2).sum(0) if trained else None
+    d_weight = product.flatten(0, -1 - weight.ndim).sum(0) if trained else None
     along = product.mul_(weight).mean(-1, keepdim=True)
     return unit.mul_(-along).addcmul_(grad, weight).mul_(scale).to(x.dtype), d_weight
 
@@ -134,6 +134,36 @@ class SwiGLU(torch.autograd.Function):
         d_gated = grad if weight is None else kernels.linear(grad, weight.T)
         d_gate, d_up, gated = _d_gated(d_gated, gate, up, ctx.activation, ctx.needs_input_grad[2])
         return d_gate, d_up, None if gated is None else _d_weight(grad, gated), None
+
+
+class GatedRMSNorm(torch.autograd.Function):
+    """An RMS norm with ``silu(gate)`` as a factor, before or after it. Keeps only its inputs for the backward pass.
+
+    ``x`` and ``gate`` are ``[..., groups, size]``, and ``weight`` is ``[groups, size]``.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gate_first: bool) -> Tensor:
+        if gate_first:
+            out, scale = _normalise(_gated(gate.float(), x, "silu"), weight, epsilon, x.dtype)
+        else:
+            out, scale = _normalise(x, weight, epsilon, torch.float32)
+            out = _gated(gate.float(), out, "silu").to(x.dtype)
+        ctx.save_for_backward(x, gate, weight, scale)
+        ctx.gate_first = gate_first
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, gate, weight, scale), trained = ctx.saved_tensors, ctx.needs_input_grad[2]
+        gate, grad = gate.float(), grad.float()
+        if ctx.gate_first:
+            grad, d_weight = _d_normalise(grad, _gated(gate, x, "silu"), scale, weight, scale, trained)
+            d_gate, d_x, _ = _d_gated(grad, gate, x, "silu", False)
+        else:
+            d_gate, grad, _ = _d_gated(grad, gate, (x * scale).mul_(weight), "silu", False)
+            d_x, d_weight = _d_normalise(grad, x, scale, weight, scale, trained)
+        return d_x, d_gate, d_weight, None, None
 
 
 def activate(x: Tensor, activation: str) -> Tensor:

@@ -24,7 +24,7 @@ def takes_stock(x: Tensor) -> bool:
 
 
 def decay(logs: Tensor) -> Tensor:
-    return logs.clamp(_LEAST_DECAY, 0).exp()
+    return logs.clamp(_LEAST_DECAY, 0).exp_()
 
 
 def inverse_length(x: Tensor) -> Tensor:
@@ -77,15 +77,14 @@ def scan_chunk(work: Scan, state: Tensor | None, continues: bool) -> tuple[Tenso
     """As ``work.stock``, for one decay in each head. The last state is computed only if the scan ``continues``."""
     q, k, v, g, beta = work.tensors
     logs, beta = (x.float().mT.unflatten(1, (k.shape[2], -1)) for x in (g[..., 0].cumsum(1), beta))
-    weights = (decay(logs[..., None] - logs[..., None, :]) * beta[..., None, :]).tril()
-    return _Chunk.apply(q, k, v, weights, decay(logs)[..., None], state, work.delta, continues)
+    return _Chunk.apply(q, k, v, logs.contiguous(), beta.contiguous(), state, work.delta, continues)
 
 
 class _Chunk(torch.autograd.Function):
-    """With ``W`` the weight of token j's write at token i, and ``e`` the decay of the first state ``S``:
+    """With ``c`` the running sum of log decays, ``e = exp(c)``, and ``W[i, j] = exp(c[i] - c[j]) beta[j]`` for j <= i:
 
-        z = v                                               in Mamba 2
-        z = (I + below the diagonal(k k' * W))^-1 (v - e k S)    in the delta rule
+        z = v                                                   in Mamba 2
+        z = (I + below the diagonal(k k' * W))^-1 (v - e k S)   in the delta rule
         out = (q k' * W) z + e q S
         last S = e[-1] S + (k * W[-1])' z
 
@@ -95,7 +94,7 @@ class _Chunk(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, w: Tensor, e: Tensor, s: Tensor | None, delta: bool, continues: bool
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, c: Tensor, beta: Tensor, s: Any, delta: bool, continues: bool
     ) -> tuple[Tensor, Tensor | None]:
         count, groups, dtype = q.shape[1], q.shape[2], v.dtype
         x, inverse = torch.cat([q.transpose(1, 2), k.transpose(1, 2)], 2).float().contiguous()[:, :, None], None
@@ -104,7 +103,7 @@ class _Chunk(torch.autograd.Function):
         k, z = x[..., count:, :], _by_head(v, groups)
         readers = x if delta else x[..., :count, :]
         s = None if s is None else s.unflatten(1, (groups, -1))
-        products = readers @ k.mT
+        products, w, e = readers @ k.mT, _decays(c).mul_(beta[..., None, :]), decay(c)[..., None]
         mix = _times(products, w)
         read = None if s is None else _times(readers @ s, e)
         if delta:
@@ -115,14 +114,15 @@ class _Chunk(torch.autograd.Function):
         last = k.mT @ (z * w[..., -1, :, None]) if continues else None
         if last is not None and s is not None:
             last.addcmul_(s, e[..., -1:, :])
-        ctx.save_for_backward(x, inverse, z, products, w, e, s)
+        ctx.save_for_backward(x, inverse, z, products, c, beta, s)
         ctx.scale = q.shape[3] ** -0.5 if delta else 1.0
         result = torch.mul(out.flatten(1, 2).transpose(1, 2), ctx.scale, out=out.new_empty(v.shape, dtype=dtype))
         return result, None if last is None else last.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_last: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, inverse, z, products, w, e, s = ctx.saved_tensors
+        x, inverse, z, products, c, beta, s = ctx.saved_tensors
+        w, e = (decays := _decays(c)) * beta[..., None, :], decay(c)[..., None]
         count, groups, delta = z.shape[3], z.shape[1], inverse is not None
         k, readers, mix = x[..., count:, :], x if delta else x[..., :count, :], _times(products, w)
         # The gradient of what each reader reads.
@@ -139,24 +139,30 @@ class _Chunk(torch.autograd.Function):
         d_w = (d_mix * products).unflatten(3, (-1, count)).sum(3)
         d_products = _over_group(_times(d_mix, w))
         d_readers, d_k = d_products @ k, d_products.mT @ readers
-        d_e = d_s = None
+        d_e, d_s = torch.zeros_like(c), None
         if s is not None:
             through = y @ s.mT
-            d_e = torch.linalg.vecdot(through, readers).unflatten(3, (-1, count)).sum(3)[..., None]
+            d_e = torch.linalg.vecdot(through, readers).unflatten(3, (-1, count)).sum(3)
             d_readers += _over_group(_times(through, e))
             d_s = readers.mT @ _times(y, e)
         if d_last is not None:
             d_w[..., -1, :] += torch.linalg.vecdot(d_written, z)
             d_k += _over_group((z * w[..., -1, :, None]) @ d_last.mT)
-            if d_e is not None and d_s is not None:
-                d_e[..., -1, 0] += torch.linalg.vecdot(s.flatten(3), d_last.flatten(3))
+            if d_s is not None:
+                d_e[..., -1] += torch.linalg.vecdot(s.flatten(3), d_last.flatten(3))
                 d_s.addcmul_(d_last, e[..., -1:, :])
         if delta:
             d_readers[..., count:, :] += d_k
             d_readers.addcmul_(x, torch.linalg.vecdot(x, d_readers)[..., None], value=-1).mul_(inverse)
             d_k = d_readers[..., count:, :]
         d_q, d_k, d_v = (t.flatten(1, 2).transpose(1, 2) for t in (d_readers[..., :count, :], d_k, d_z))
-        return d_q, d_k, d_v, d_w, d_e, None if d_s is None else d_s.flatten(1, 2), None, None
+        d_beta = d_w.mul_(decays).sum(3)
+        d_c = (d_w @ beta[..., None]).squeeze(4).addcmul_(d_beta, beta, value=-1).addcmul_(d_e, e[..., 0])
+        return d_q, d_k, d_v, d_c, d_beta, None if d_s is None else d_s.flatten(1, 2), None, None
+
+
+def _decays(c: Tensor) -> Tensor:
+    return decay(c[..., None] - c[..., None, :]).tril_()
 
 
 def _by_head(x: Tensor, groups: int) -> Tensor:

@@ -30,7 +30,15 @@ class Norm(NamedTuple):
     offset: int
 
 
-def rms_norm(module: nn.Module) -> Norm | None:
+class GatedNorm(NamedTuple):
+    """An RMS norm of each of ``groups`` parts, with ``silu(gate)`` as a factor before or after it."""
+
+    epsilon: float
+    groups: int
+    gate_first: bool
+
+
+def rms_norm(module: nn.Module) -> Norm | GatedNorm | None:
     """The settings of an RMS norm. It is found by trying, since architectures spell it in many ways."""
     own, weights = vars(module), {key: x for key, x in module._parameters.items() if x is not None}
     if "Norm" not in type(module).__name__ or "forward" in own or module._modules or module._buffers:
@@ -43,17 +51,27 @@ def rms_norm(module: nn.Module) -> Norm | None:
 
 @functools.cache
 @torch.no_grad()
-def _rms_norm(kind: Any, settings: tuple[tuple[str, Any], ...], keys: tuple[str, ...], size: int) -> Norm | None:
+def _rms_norm(
+    kind: Any, settings: tuple[tuple[str, Any], ...], keys: tuple[str, ...], size: int
+) -> Norm | GatedNorm | None:
     own, module = dict(settings), object.__new__(kind)
     epsilon = own.get("variance_epsilon", own.get("eps"))
-    if not isinstance(epsilon, float) or len(inspect.signature(kind.forward).parameters) != 2:
+    inputs = list(inspect.signature(kind.forward).parameters)[2:]
+    if not isinstance(epsilon, float) or inputs not in ([], ["gate"] * bool(size)):
         return None
     weight = torch.arange(size or 96, dtype=torch.float32, device="cpu").cos() * bool(size)
     x = (weight + torch.arange(len(weight), device="cpu")).sin() * weight.new_tensor([[epsilon**0.5], [1e4]])
     vars(module).update(dict.fromkeys(keys) | own | ({"weight": weight} if size else {}))
     try:
-        got = module.forward(x)
+        got = module.forward(x, *[gate := 3 * weight.flip(0).expand_as(x)] * len(inputs))
     except (TypeError, AttributeError, ValueError, RuntimeError):
+        return None
+    if inputs:
+        groups = own.get("n_groups") or size // own.get("group_size", size)
+        parts = [t.unflatten(-1, (groups, -1)) for t in (x, gate, weight)]
+        for first in (False, True):
+            if torch.allclose(got, operations.GatedRMSNorm.apply(*parts, epsilon, first).flatten(1), atol=1e-5):
+                return GatedNorm(epsilon, groups, first)
         return None
     for offset in (0, 1):
         if torch.allclose(got, torch.rms_norm(x, weight.shape, weight + offset, epsilon), atol=1e-5):

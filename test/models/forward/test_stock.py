@@ -1,16 +1,19 @@
 """The fast rotary and norm are taken only where they are the model's own."""
 
+import copy
 import functools
 
 import pytest
 import torch
 from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_model
+from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1RMSNormGated
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama import modeling_llama as llama
 
 from rlkit import LocalEngine, Policy
 from rlkit.engines import Request
 from rlkit.models.forward import operations, stock
+from rlkit.models.forward.fused import fuse
 
 
 @pytest.fixture
@@ -94,3 +97,17 @@ def test_which_norms_are_rms_norms():
     assert stock.rms_norm(Gemma3RMSNorm(16, 1e-6)) == (1e-6, 1)
     for other in (EpsilonOutsideNorm(16), GroupedNorm(16), GatedNorm(16), torch.nn.LayerNorm(16, bias=False)):
         assert stock.rms_norm(other) is None
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_gated_norm_keeps_its_values_and_gradients(groups, gate_first):
+    torch.manual_seed(0)
+    norm, inputs = FalconH1RMSNormGated(12, 0.1, groups, not gate_first), torch.randn(2, 1, 5, 12, requires_grad=True)
+    norm.weight.data.normal_()
+    assert stock.rms_norm(norm) == (0.1, groups, gate_first)
+    fuse(fast := copy.copy(norm), torch.float32)
+    got, expected, direction = fast(*inputs), norm(*inputs), torch.randn(1, 5, 12)
+    assert got.grad_fn.next_functions[0][0].name().startswith("GatedRMSNorm")
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x, [inputs, norm.weight], direction) for x in (got, expected)))
