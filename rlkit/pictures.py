@@ -107,7 +107,11 @@ class Picture:
         return {"type": "image", "image": self}
 
     def data_url(self) -> str:
-        """For an API that takes pictures, which may know neither EXIF nor every format."""
+        """For an API that takes pictures. One with EXIF or alpha, or in a rare format, becomes a plain PNG."""
+        image = Image.open(io.BytesIO(self.data), formats=FORMATS)
+        is_plain = image.mode in ("RGB", "L") and not (image.has_transparency_data or image.getexif())
+        if is_plain and image.format in ("PNG", "JPEG", "WEBP"):
+            return f"data:{Image.MIME[image.format]};base64,{base64.b64encode(self.data).decode()}"
         return "data:image/png;base64," + base64.b64encode(_encoded(self.image())[0]).decode()
 
     def __reduce__(self) -> tuple[Any, ...]:

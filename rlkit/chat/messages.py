@@ -91,6 +91,19 @@ def with_pictures(prompt: Any) -> Any:
     return [standard(message) if _has_picture(message) else message for message in prompt]
 
 
+def with_data_urls(messages: Sequence[Message]) -> list[Message]:
+    """Messages whose pictures are in the form of OpenAI's Chat Completions, which is JSON."""
+
+    def sendable(part: Any) -> Any:
+        if not is_picture_part(part):
+            return part
+        return {"type": "image_url", "image_url": {"url": Picture.of(part).data_url()}}
+
+    return [
+        m | {"content": list(map(sendable, m["content"]))} if _has_picture(m) else m for m in with_pictures(messages)
+    ]
+
+
 def has_pictures(messages: Sequence[Any]) -> bool:
     """In any form, or a place for one."""
     return any(map(_has_picture, messages))

@@ -23,7 +23,7 @@ from rlkit.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _FORMAT = ("checkpoint", CHECKPOINT_VERSION)
 _STATE, _CHECKSUMS = "state.safetensors", "checksums.json"
 _SHARD = "rlkit shard"

@@ -13,6 +13,8 @@ from typing import Any
 from rlkit.chat.messages import standard
 from rlkit.episodes.agents.handle import Endpoint
 from rlkit.errors import InputError
+from rlkit.pictures import Picture
+from rlkit.rewards.text import message_text
 from rlkit.tasks import Task
 
 
@@ -42,10 +44,14 @@ class Command:
         with tempfile.TemporaryDirectory(prefix="rlkit-agent-") as folder:
             given, reward = Path(folder, "task.json"), Path(folder, "reward.json")
             fields = {name: getattr(task, name) for name in ("id", "seed", "prompt", "tools")}
-            given.write_text(json.dumps(fields | {"row": dict(task.row)}, default=str))
-            text = standard(task.prompt[-1])["content"] if isinstance(task.prompt, list) else ""
+            given.write_text(json.dumps(fields | {"row": dict(task.row)}, default=_as_text))
+            text = message_text(standard(task.prompt[-1])) if isinstance(task.prompt, list) else ""
             result = endpoint.run(self.args, text, env={"RLKIT_TASK": str(given), "RLKIT_REWARD": str(reward)})
             if result.returncode:
                 output = (result.stderr or result.stdout)[-4000:]
                 raise RuntimeError(f"{shlex.join(self.args)} ended with status {result.returncode}:\n{output}")
             return json.loads(reward.read_text()) if reward.exists() else None
+
+
+def _as_text(value: Any) -> str:
+    return value.data_url() if isinstance(value, Picture) else str(value)

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from rlkit import background
 from rlkit.chat import Tools, as_messages
+from rlkit.chat.messages import with_data_urls
 from rlkit.episodes.agents.handle import Ask, Completion, Endpoint, EpisodeEnded, Exchange, Reply
 from rlkit.episodes.agents.host import AgentHost
 from rlkit.episodes.agents.processes import Processes
@@ -76,7 +77,7 @@ class AgentEpisode:
         trace, settings, task = self.trace, self.session.settings, self.trace.task.copy()
         assert task.agent is not None
         if task.prompt is not None:
-            task = replace(task, prompt=as_messages(task.prompt, task.system_prompt))
+            task = replace(task, prompt=with_data_urls(as_messages(task.prompt, task.system_prompt)))
         solve = functools.partial(task.agent, task, self.endpoint("", True))
         self._call = background.Supervised(solve, settings.env_timeout)
         self._call.add_done_callback(lambda _: self.host.post(trace.episode, bool))  # type: ignore[arg-type]

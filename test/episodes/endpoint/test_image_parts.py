@@ -66,3 +66,16 @@ def test_a_picture_reaches_the_model_from_every_format(case):
     (expected,) = prompts(Tasks([{"prompt": prompt}], lambda completions: [1]))
     assert [media.data for media in expected[1]] == [PICTURE]
     assert prompts(Tasks([{}], agent=agent)) == [expected] * 3
+
+
+def test_an_agent_can_send_its_tasks_picture_as_it_gets_it():
+    def agent(task, endpoint):
+        body, headers = json.dumps({"messages": task.prompt}).encode(), {"x-api-key": endpoint.api_key}
+        request = urllib.request.Request(f"{endpoint.base_url}/chat/completions", body, headers)
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+        return 1.0
+
+    tasks = Tasks([{"prompt": "Look.", "image": PICTURE}], agent=agent)
+    with Collector(tasks, LocalEngine(tiny_vision_policy()), 1, num_generations=1, max_turn_length=1) as collector:
+        (row,) = row_inputs(next(iter(collector)))
+    assert [media.data for media in row.media] == [PICTURE]
