@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlkit.errors import InputError
-
 _ID_BITS = 32
 
 
@@ -71,11 +69,6 @@ class ModelInput:
         size = len(other.ids)
         shared_media = tuple(medium for medium in self.media if medium.start < size)
         return shared_media == other.media and list(self.ids[:size]) == list(other.ids)
-
-    def require_text(self) -> None:
-        """Raise if it has media, which no model is given: it would read only their placeholders."""
-        if self.media:
-            raise InputError("The model's input has a picture or another medium. Only text is supported.")
 
 
 def token_ids(key: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -142,7 +142,7 @@ def _mistral3():
     return processor, "[IMG]", {"text_config": _TEXT | {"model_type": "mistral"}, "vision_config": tower}
 
 
-def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToText, **settings):
+def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToText, wide=False, **settings):
     """A model and its ``transformers`` processor. No weight is left at a value that would hide its omission."""
     if kind not in tf.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
@@ -150,6 +150,9 @@ def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToTe
     with mock.patch.object(tf.ProcessorMixin, "check_argument_for_proper_class"):  # It wants a video processor.
         processor, mark, parts = makers[kind]() if kind in makers else (_qwen if "qwen" in kind else _llava)(kind)
     processor.chat_template = _TEMPLATE.replace("PICTURE", mark)
+    if wide:
+        parts["text_config"] = parts["text_config"] | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
+        parts["vision_config"] = parts["vision_config"] | {"hidden_size": 64, "intermediate_size": 64}
     tokenizer = processor.tokenizer
     config = tf.AutoConfig.for_model(kind, **parts | settings)
     config.image_token_id = tokenizer.convert_tokens_to_ids(getattr(tokenizer, "image_token", processor.image_token))

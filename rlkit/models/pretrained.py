@@ -101,15 +101,18 @@ class Pretrained(nn.Module):
     def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
         """Write the weights in ``dtype``. With LoRA that is the adapter or, with ``merge``, a whole model."""
         folder = Path(folder)
-        tokenizer, settings = self._exported_tokenizer()
         if adapters.has_adapter(self.model) and not merge:
             export.write_adapter(self.model, self.weights, folder)
         else:
-            export.write_model(self.weights, folder, **settings)
-        if tokenizer is not None:
+            export.write_model(self.weights, folder, **self._exported_tokenizer()[1])
+        self.save_preprocessing(folder)
+
+    def save_preprocessing(self, folder: str | os.PathLike[str]) -> None:
+        """Write only the files of the tokenizer and the processor."""
+        if (tokenizer := self._exported_tokenizer()[0]) is not None:
             tokenizer.save_pretrained(folder)
         for name, content in with_settings(self._processor_files, self.processor).items():
-            (folder / name).write_bytes(content)
+            Path(folder, name).write_bytes(content)
 
     def _exported_tokenizer(self) -> tuple[Any, dict[str, Any]]:
         """The tokenizer to save, and what the saved config must say to match it."""

@@ -11,11 +11,14 @@ import torch
 from rlkit.data import from_rows
 from rlkit.engines.engine import Generation, Request, Sampling, Stream
 from rlkit.errors import RunError
+from rlkit.model_input import ModelInput
 from rlkit.models import Policy
 
 _PROMPT_TOKENS = 300
 """More than two of the largest cache blocks. The prompt never changes, so it would hit a cache that had survived."""
 _DRAWN_TOKENS = 8
+_MARGIN = 2
+"""The tokens after a picture that a processor may count as part of it."""
 _SAMPLING = Sampling(temperature=0.7, ignore_eos=True)
 """Not 1, which would hide log-probs that ignore the temperature."""
 
@@ -31,12 +34,20 @@ class WeightCheck:
         self.policy = policy
         self.tolerance, self.drift = (0.02, 1e-3) if float32 else (0.5, 0.1)
         vocabulary = policy.causal_lm.config.get_text_config().vocab_size
-        self._prompt = random.Random(0).choices(range(min(vocabulary, 5000)), k=_PROMPT_TOKENS)
+        self._prompt = ModelInput(random.Random(0).choices(range(min(vocabulary, 5000)), k=_PROMPT_TOKENS))
         self._earlier: dict[str, tuple[list[float], float]] = {}
+
+    def see(self, request: Request) -> None:
+        """The first picture that is asked about joins the prompt, so that the engine's vision tower is checked too."""
+        if request.media and not self._prompt.media:
+            end = min(
+                request.media[0].stop + _MARGIN, *(medium.start for medium in request.media[1:]), len(request.prompt)
+            )
+            self._prompt = ModelInput(request.prompt, request.media[:1]).head(end).extended(self._prompt.ids)
 
     def request(self, context_length: int | None) -> Request:
         room = context_length - _DRAWN_TOKENS if context_length else None
-        return Request(self._prompt[:room], _DRAWN_TOKENS, sampling=_SAMPLING)
+        return Request(self._prompt.ids[:room], _DRAWN_TOKENS, sampling=_SAMPLING, media=self._prompt.media)
 
     def __call__(self, answers: dict[str, Stream]) -> None:
         """``answers`` are to ``request``, by the name of what gave them."""
@@ -66,6 +77,6 @@ class WeightCheck:
         }
         if generation.experts:
             tokens["experts"] = np.pad(np.concatenate(generation.experts), ((0, 1), (0, 0), (0, 0)))
-        batch = from_rows([{"tokens": tokens, "temperature": _SAMPLING.temperature}])
+        batch = from_rows([{"tokens": tokens, "temperature": _SAMPLING.temperature, "input_media": request.media}])
         expected = self.policy(batch).log_prob[0, start:].cpu()
         return float((expected - torch.tensor(generation.log_probs)).abs().mean())

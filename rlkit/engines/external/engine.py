@@ -13,6 +13,7 @@ import torch
 from rlkit.engines.engine import Engine, Finished, Request, Stream
 from rlkit.engines.external.check import WeightCheck
 from rlkit.errors import InputError
+from rlkit.model_input import ModelInput
 from rlkit.models import Policy
 
 
@@ -53,6 +54,7 @@ class ExternalEngine(Engine):
 
     temperatures = (0.01, 2.0)
     """What it takes beside 0. vLLM refuses more, and raises less without a word."""
+    takes_pictures = False
 
     def __init__(self, policy: Policy, places: Sequence[str], float32: bool) -> None:
         super().__init__(policy)
@@ -77,6 +79,9 @@ class ExternalEngine(Engine):
         (low, high), temperature = self.temperatures, request.sampling.temperature
         if temperature and not low <= temperature <= high:
             raise InputError(f"{self.places[0]} takes a temperature of 0, or {low:g} to {high:g}, not {temperature}.")
+        if request.media and not self.takes_pictures:
+            raise InputError(f"{self.places[0]} takes no pictures from rlkit. Use --engine local, vllm or vllm-server.")
+        self._check.see(request)
         self._waiting[request] = Attempt(Stream(request), self._route(request))
 
     def _step(self) -> Finished:
@@ -129,11 +134,11 @@ class ExternalEngine(Engine):
                 self.abort(request)
                 self._finished[request] = attempt.stream
 
-    def _remainder(self, stream: Stream, drawn: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
+    def _remainder(self, stream: Stream, drawn: Sequence[int]) -> tuple[ModelInput, dict[str, Any]]:
         """The prompt and the settings, under vLLM's names, that go on after ``drawn``."""
         request, sampling = stream.request, stream.request.sampling
         stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.end_tokens)}
-        return [*map(int, request.prompt), *drawn], {
+        return ModelInput([*map(int, request.prompt), *drawn], request.media), {
             "max_tokens": request.max_tokens - len(drawn),
             "seed": int(stream.uniforms[len(drawn)] * 2**53),  # A seed used again would repeat its first draws.
             "temperature": sampling.temperature,

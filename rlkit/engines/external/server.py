@@ -23,6 +23,7 @@ from rlkit.engines.external.connection import Connection, Dropped
 from rlkit.engines.external.engine import Attempt, ExternalEngine, Tokens
 from rlkit.engines.external.routing import Router
 from rlkit.errors import InputError, RunError
+from rlkit.model_input import ModelInput
 from rlkit.models import Policy
 from rlkit.models.export import is_untied
 
@@ -30,6 +31,10 @@ T = TypeVar("T")
 Call = tuple[str, dict[str, Any]]
 """A path, and the body to post to it."""
 _STEP_SECONDS = 0.02
+_OTHER_TOKENS = (
+    "gives a prompt with pictures other tokens than the learner does. Start it with the run's processor settings, "
+    "in --mm-processor-kwargs. If it has them, the model wrote the image token before a picture: use --engine vllm."
+)
 
 
 @dataclass(frozen=True)
@@ -172,6 +177,8 @@ class ServerEngine(ExternalEngine):
                 try:
                     async with contextlib.aclosing(server.events(*self._completion(prompt, settings))) as events:
                         async for event in events:
+                            if prompt.media and event.get("prompt_token_ids") not in (None, prompt.ids):
+                                raise RunError(f"{server.name} {_OTHER_TOKENS}")
                             ids, log_probs = self._tokens(event, len(drawn) - start)
                             drawn += ids
                             self._inbox.put((attempt, ids, [math.nan if x is None else x for x in log_probs]))
@@ -255,7 +262,7 @@ class ServerEngine(ExternalEngine):
     async def _abilities(self, server: Connection) -> Abilities: ...
 
     @abstractmethod
-    def _completion(self, prompt: list[int], settings: dict[str, Any]) -> Call:
+    def _completion(self, prompt: ModelInput, settings: dict[str, Any]) -> Call:
         """The call that streams these tokens, from the current adapter and with ``stamp`` as the cache's salt."""
 
     @abstractmethod

@@ -9,6 +9,7 @@ from rlkit.engines.engine import Request
 from rlkit.engines.external.connection import Connection
 from rlkit.engines.external.server import Abilities, Call, ServerEngine
 from rlkit.errors import InputError
+from rlkit.model_input import ModelInput
 
 
 class SGLangServerEngine(ServerEngine):
@@ -32,10 +33,10 @@ class SGLangServerEngine(ServerEngine):
         rank = (info["max_lora_rank"] or 0) if info["enable_lora"] else 0
         return Abilities(info["max_req_input_len"], info["dtype"] in ("float32", "float"), rank)
 
-    def _completion(self, prompt: list[int], settings: dict[str, Any]) -> Call:
+    def _completion(self, prompt: ModelInput, settings: dict[str, Any]) -> Call:
         names = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
         return "/generate", {
-            "input_ids": prompt,
+            "input_ids": prompt.ids,
             "sampling_params": {names.get(name, name): value for name, value in settings.items()},
             "lora_path": self._adapter,
             "cache_salt": self.stamp,

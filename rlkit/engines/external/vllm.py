@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.engines.external import weights
+from rlkit.engines.external import vllm_pictures, weights
 from rlkit.engines.external.engine import Attempt, ExternalEngine, Tokens
 from rlkit.engines.external.vllm_worker import EXTENSION
 from rlkit.errors import InputError, RunError, import_extra
 from rlkit.models import Policy
 from rlkit.models.machine import total_memory
+from rlkit.models.multimodal import is_multimodal
 from rlkit.random_state import keeping_random_state
 
 _CPU_BUDGET = 2 * 2**30
@@ -39,6 +40,8 @@ class VLLMEngine(ExternalEngine):
         llm: The ``vllm.LLM``.
         sleeps: Whether ``rest`` puts it to sleep.
     """
+
+    takes_pictures = True
 
     def __init__(
         self, policy: Policy, memory_budget: int | None = None, routing_replay: bool = True, **options: Any
@@ -71,6 +74,15 @@ class VLLMEngine(ExternalEngine):
             "enable_sleep_mode": on_gpu,
             "worker_extension_cls": EXTENSION,
         }
+        if policy.processor:
+            policy.save_preprocessing(self._temporary.name)
+            settings |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
+            settings |= {
+                "mm_processor_kwargs": policy.processor.options,
+                "limit_mm_per_prompt": {"video": 0, "audio": 0},
+            }
+        elif is_multimodal(policy.causal_lm.config):
+            settings["language_model_only"] = True
         if not on_gpu:  # There, seeds crash chunked prefill.
             settings |= {"enforce_eager": True, "enable_chunked_prefill": False}
             if "linear_attention" in getattr(policy.causal_lm.config.get_text_config(), "layer_types", ()):
@@ -140,7 +152,10 @@ class VLLMEngine(ExternalEngine):
         kind = kinds.CUMULATIVE if attempt.stream.request.sampling.stop else kinds.FINAL_ONLY
         settings |= {"ignore_eos": True, "logprobs": 0, "detokenize": False, "output_kind": kind}
         name = str(next(self._numbers))
-        inputs = self._vllm.inputs.tokens_input(prompt, cache_salt=self.stamp)
+        if prompt.media and (processor := self.policy.processor):
+            inputs = vllm_pictures.engine_input(self._core.renderer, processor, prompt, self.stamp)
+        else:
+            inputs = self._vllm.inputs.tokens_input(prompt.ids, cache_salt=self.stamp)
         params = self._vllm.SamplingParams(**settings)
         attempt.handle = name, self._core.add_request(name, inputs, params)
         self._attempts[name] = attempt

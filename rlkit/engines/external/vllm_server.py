@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rlkit.engines.external import weights
+from rlkit.engines.external import vllm_pictures, weights
 from rlkit.engines.external.connection import Connection
 from rlkit.engines.external.nccl import Broadcast
 from rlkit.engines.external.server import Abilities, Call, ServerEngine
 from rlkit.engines.external.vllm_worker import EXTENSION
+from rlkit.model_input import ModelInput
 from rlkit.models import Policy
 
 
@@ -20,6 +21,7 @@ class VLLMServerEngine(ServerEngine):
     """
 
     kind = "vLLM"
+    takes_pictures = True
     pause = "/pause?mode=abort", {}
     resume = "/resume", {}
     adapter_routes = "/v1"
@@ -44,23 +46,23 @@ class VLLMServerEngine(ServerEngine):
             raise ValueError("its log-probs ignore temperature and cuts. Add --logprobs-mode processed_logprobs.")
         return Abilities(model["max_model_len"], "float32" in model["dtype"], lora["max_lora_rank"] if lora else 0)
 
-    def _completion(self, prompt: list[int], settings: dict[str, Any]) -> Call:
+    def _completion(self, prompt: ModelInput, settings: dict[str, Any]) -> Call:
         # The end tokens are among the stop tokens; the server's own may differ.
-        return "/v1/completions", settings | {
-            "model": self._adapter,
-            "prompt": prompt,
-            "cache_salt": self.stamp,
-            "ignore_eos": True,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "stream": True,
-        }
+        settings = settings | {"ignore_eos": True, "logprobs": 0}
+        body = {"model": self._adapter, "cache_salt": self.stamp, "return_token_ids": True, "stream": True}
+        if prompt.media and (processor := self.policy.processor):  # This route alone takes pictures with token ids.
+            return "/inference/v1/generate", body | {
+                "token_ids": vllm_pictures.collapsed(processor, prompt),
+                "content_parts": vllm_pictures.content_parts(processor, prompt, self.stamp),
+                "sampling_params": settings,
+            }
+        return "/v1/completions", settings | body | {"prompt": prompt.ids, "return_tokens_as_token_ids": True}
 
     def _tokens(self, event: Any, seen: int) -> tuple[list[int], list[float | None]]:
         if not event["choices"] or not event["choices"][0].get("token_ids"):
             return [], []
-        return event["choices"][0]["token_ids"], event["choices"][0]["logprobs"]["token_logprobs"]
+        ids, given = event["choices"][0]["token_ids"], event["choices"][0]["logprobs"]
+        return ids, [token["logprob"] for token in given["content"]] if "content" in given else given["token_logprobs"]
 
     def _reload(self, folder: str) -> Call:
         extended = all(x["parallel_config"]["worker_extension_cls"] == EXTENSION for x in self._configs.values())

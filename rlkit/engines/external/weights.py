@@ -17,6 +17,7 @@ from rlkit.errors import RunError, import_extra
 from rlkit.models import Policy
 from rlkit.models.export import adapter_state, stock_view
 from rlkit.models.lora import has_adapter
+from rlkit.models.multimodal import tower_weights
 from rlkit.models.weights.adapter_layers import AdaptedLinear
 from rlkit.models.weights.view import named_values
 
@@ -26,7 +27,7 @@ _PEFT = "base_model.model."
 
 
 def adapter_rank(policy: Policy) -> int | None:
-    """The rank of an adapter that can travel alone: one rank and scale, inside the layers, and nothing else trained."""
+    """The rank of an adapter that can go alone: one rank and scale, in the text layers, and nothing else trained."""
     if not has_adapter(policy.model):
         return None
     config, model = policy.model.active_peft_config, policy.causal_lm
@@ -34,6 +35,8 @@ def adapter_rank(policy: Policy) -> int | None:
     plain = all(".lora_A." in name or ".lora_B." in name for name in trained)
     targets = [module for module in model.modules() if hasattr(module, "lora_A")]
     linear = all(isinstance(m.get_base_layer(), nn.Linear) and m is not model.get_output_embeddings() for m in targets)
+    towers = set(tower_weights(model))  # Servers ignore an adapter there.
+    linear = linear and not any(m.get_base_layer().weight in towers for m in targets)
     return config.r if plain and linear and not (config.rank_pattern or config.alpha_pattern) else None
 
 

@@ -38,7 +38,7 @@ def plain_arguments(model: Any, processor: Processor | None, row: ModelInput, id
         yield {"input_ids": ids}
         return
     given, table = arguments(processor, row, ids.device, len(ids)), model.get_input_embeddings()
-    stray = torch.from_numpy(row.key == processor.placeholder).to(ids.device)
+    stray = torch.from_numpy(row.key >= 0).to(ids.device) & (ids[0] == processor.placeholder)
     ids, embed = given["input_ids"].masked_fill_(stray, text_token(processor)), table.forward
     table.forward = lambda x: embed(x.masked_fill(stray, processor.placeholder) if x.shape == ids.shape else x)
     try:

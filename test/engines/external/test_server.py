@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from served import servable_policy
 from sglang_stand_in import StandIn
+from tiny_vision import noise, prompt_of, tiny_vision_model, tiny_vision_policy
 
 from rlkit.cli.config.engine import EngineConfig
 from rlkit.engines import Request, SGLangServerEngine
@@ -213,3 +214,16 @@ def test_a_wrong_server_is_refused_and_leaves_nothing(server, tmp_path):
 def test_flags_that_cannot_apply_are_errors(flags):
     with pytest.raises(InputError, match="--engine"):
         EngineConfig(**flags)
+
+
+def test_sglang_refuses_pictures(server):
+    policy = tiny_vision_policy("llava")
+    ids, media = prompt_of(policy, noise(0), "?")
+    with SGLangServerEngine(policy, server.url) as engine, pytest.raises(InputError, match="takes no pictures"):
+        engine.add(Request(ids, 1, media=media))
+
+
+@pytest.mark.parametrize(("train_vision", "rank"), [(False, 2), (True, None)])
+def test_an_adapter_on_the_vision_tower_is_not_sent_alone(train_vision, rank):
+    model, processor = tiny_vision_model("llava")
+    assert weights.adapter_rank(Policy(LoRA(2).add_to(model, train_vision), processor)) == rank
