@@ -1,10 +1,12 @@
 """A convolution, and a scan over one chunk of tokens, with backward passes that keep little memory.
 
-In bfloat16 on a GPU, the functions of ``transformers`` run in their place.
+In bfloat16 on a GPU, ``transformers`` runs the kernels of a package in their place, where it is installed.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 from typing import Any
 
 import torch
@@ -19,8 +21,15 @@ _LEAST_DECAY = -30.0
 """As good as forgotten. Lower logs would lead to subnormal numbers, on which a CPU is very slow."""
 
 
-def takes_stock(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype != torch.float32
+def takes_stock(work: Convolution | Scan) -> bool:
+    """Without the package, ``transformers`` would take several times the memory."""
+    package = "causal_conv1d" if isinstance(work, Convolution) else "fla" if work.delta else "mamba_ssm"
+    return work[0].is_cuda and work[0].dtype != torch.float32 and _is_installed(package)
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
 def decay(logs: Tensor) -> Tensor:
@@ -35,7 +44,7 @@ def inverse_length(x: Tensor) -> Tensor:
 def convolve(work: Convolution) -> Tensor:
     """The tokens as one sequence, with zeros before it."""
     x, weight, bias, silu, stock = work
-    if not takes_stock(x):
+    if not takes_stock(work):
         return _Convolve.apply(x, weight, bias, silu)
     bias = None if bias is None else bias.to(x.dtype)
     return stock(x.contiguous().T[None], weight.to(x.dtype), bias, activation="silu" if silu else None).squeeze(0).T

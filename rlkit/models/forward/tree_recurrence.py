@@ -131,7 +131,7 @@ class TreeRecurrence:
         return self._tensor(queries[: len(pairs), -1]), *map(self._tensor, (needed, windows, lasts))  # type: ignore[return-value]
 
     def _scan(self, name: Name, work: Scan) -> Tensor:
-        stock = operations.takes_stock(work.v) or work.shape.decays > 1
+        stock = operations.takes_stock(work) or work.shape.decays > 1
         if (limit := self._paths.shape[1] if stock else operations.CHUNK) not in self._plans:
             self._plans[limit] = self._plan(limit)
         waves, tokens, real, places = self._plans[limit]
@@ -143,7 +143,7 @@ class TreeRecurrence:
         state, outputs = self._start(name, work.shape.state) if any(self._starts) else None, []
         for wave, part in zip(waves, parts, strict=True):
             if state is not None and wave.parents is not None:
-                state = state.index_select(0, wave.parents)
+                state = state.index_select(0, wave.parents) if len(state) > 1 else state.expand(wave.count, -1, -1, -1)
             q, k, v, g, beta = (x.unflatten(0, (wave.count, -1)) for x in part)
             if stock:
                 out, state = work.stock(q, k, v, g, beta, state)
