@@ -9,7 +9,7 @@ import torch
 from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_model, tiny_tokenizer
 from torch.distributed.tensor import DTensor
 
-from rlkit import GroupAdvantage, GRPOLoss, Learner, LoRA, Policy, RunError
+from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, LoRA, Policy, RunError
 from rlkit.distributed import ranks, sharding
 from rlkit.engines import LocalEngine, Request, Sampling
 from rlkit.models.reference import Reference
@@ -152,3 +152,17 @@ if __name__ == "__main__":
     scoring_and_sampling()
     rounding()
     checkpoint_round_trip(Path(sys.argv[1]))
+
+
+def eight_bits():
+    with pytest.raises(InputError, match="cannot train sharded weights"):
+        sharded_pair(optim="adamw_8bit")
+    learner, *_ = sharded_pair(lora=True, optim="adamw_8bit")
+
+    def weights():
+        return torch.cat([weight.flatten() for weight in learner.state_dict()["weights"].values()]).tolist()
+
+    before = weights()
+    learner.step(GroupAdvantage()(ragged_batch()))
+    first, second = ranks.gather(weights())
+    assert first == second != before

@@ -16,6 +16,8 @@ def read_episode(record: Record, hide: Callable[[Any], Any]) -> Record:
     roles = _of(dict, record.get("roles")) or {"": record}
     tokens = [as_text(token) for token in _of(list, record.get("tokens"))]
     log_probs = [number_or_none(value) for value in _of(list, record.get("log_probs"))]
+    columns = _of(dict, record.get("columns")).items()
+    shown = [name for message in read_messages(record.get("prompt"), "") for name in message["pictures"]]
     logged = _of(list, record.get("calls"))
     calls, start = [], 0
     for call in (_of(dict, call) for call in logged or [{"listed": len(tokens)}] * bool(tokens)):
@@ -27,7 +29,7 @@ def read_episode(record: Record, hide: Callable[[Any], Any]) -> Record:
     return {
         "reward": number_or_none(record.get("reward")),
         "scores": [_score(role, _of(dict, part)) for role, part in roles.items()],
-        "columns": [[name, as_text(value)] for name, value in _of(dict, record.get("columns")).items()],
+        "columns": [[name, as_text(value)] for name, value in columns if value not in (shown, *shown) or not value],
         "stop_reason": as_text(record.get("stop_reason") or ""),
         "turns": turns,
         "calls": calls,

@@ -120,7 +120,7 @@ class CallTrees:
             for token, run in itertools.groupby(call.ids[medium.start : medium.stop]):
                 parts.append(self._piece((token,)) + (f"[×{count}]" if (count := len(list(run))) > 1 else ""))
             start = medium.stop
-        return "".join(parts) + self._text(call.ids[start : call.start])
+        return "".join(parts) + self._piece(tuple(call.ids[start : call.start]))
 
     def _text(self, ids: Sequence[int]) -> str:
         text = self._tokenizer.decode([*self._letter, *ids], clean_up_tokenization_spaces=False)

@@ -300,7 +300,7 @@ def many(tmp_path):
 def test_each_run_shows_in_a_colour_of_its_own_and_seeds_give_a_mean_and_a_band(visit, many):
     page = visit(*many)
     band, seeds, *others = drawn(page, "Training reward")[1]
-    assert (seeds["name"], seeds["y"], band["y"]) == ("r0 (3 seeds)", pytest.approx([8 / 3, 11 / 3]), [1, 2, 6, 5])
+    assert (seeds["name"], seeds["y"], band["y"]) == ("r* (3 seeds)", pytest.approx([8 / 3, 11 / 3]), [1, 2, 6, 5])
     assert len(others) == 8 and [trace["name"] for trace in drawn(page, "Training loss")[1]] == ["sft"]
     page.uncheck("#average")
     assert len(set(page.locator("#runs .dot").evaluate_all("all => all.map(x => x.style.background)"))) == 12

@@ -63,6 +63,12 @@ def test_qlora_on_two_ranks_has_the_gradient_of_one_process(model_folder, tmp_pa
 
 
 @slow
+def test_8_bit_adamw_keeps_the_ranks_adapters_equal_and_refuses_sharded_weights(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    run_ranks(2, rank_checks.eight_bits, log=tmp_path / "log")
+
+
+@slow
 def test_ranks_start_from_one_adapter_and_are_stopped_if_their_batches_differ(tmp_path):
     run_ranks(2, rank_checks.different_starts, log=tmp_path / "log")
 

@@ -27,11 +27,12 @@ function stepSpan(runs) {
 function summary(line, runs, source, name) {
   const { step, value } = runs[0].last[source].get(name);
   const final = line.step.length - 1;
-  const start = source === "evaluation" && final > 0 ? `first: ${reading(line, 0)} → ` : "";
-  if (line.seeds) return `${start}last: ${reading(line, final)}${line.seeds[final] < runs.length ? `, of ${counted(line.seeds[final], "seed")}` : ""}`;
-  if (value == null) return [`${start}last: `, element("b", "not-finite", `not finite since step ${step}`)];
+  const start = source === "evaluation" && final > 0 && [element("span", "value", `first: ${reading(line, 0)}`), " → "];
+  const end = (...last) => [start || [], element("span", "value", "last: ", last)].flat();
+  if (line.seeds) return end(reading(line, final), line.seeds[final] < runs.length && `, of ${counted(line.seeds[final], "seed")}`);
+  if (value == null) return end(element("b", "not-finite", `not finite since step ${step}`));
   const when = step < runs[0].last[source].get("step").value ? ` at step ${step}` : "";
-  return `${start}last: ${source === "evaluation" ? reading(line, final) : figure(value)}${when}`;
+  return end(source === "evaluation" ? reading(line, final) : figure(value), when);
 }
 
 function metricChart({ series, span, named }, source, name, title = name) {

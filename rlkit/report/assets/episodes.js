@@ -96,7 +96,7 @@ function showCalls({ calls, num_calls: total }, group, search, searchAll) {
         element("b", "", `call ${call.turn}`), call.role && element("span", "tag", call.role),
         !call.trained && element("span", "tag off", call.lost ? "never arrived: not trained" : "not trained"),
         [label, `${call.input_length} tokens in, ${call.output_length} out`].filter(Boolean).join(" · ")),
-      sharedStart(call, calls, group), marked(call.input, searchAll, "input"),
+      sharedStart(call, calls, group), marked(call.input.replace(/^\n/, ""), searchAll, call.input[0] === "\n" ? "input break" : "input"),
       `${call.pictures}` !== `${call.turn === calls[0].turn ? ofPrompt : ""}` && showPictures(call.pictures, group), sampledText(call, search));
     if (children.length === 1) return [node, ...show(children[0])];
     return [node, ...children.map((child) => element("div", "branch", show(child, `branch from call ${call.turn}`)))];
@@ -135,7 +135,7 @@ function showEpisode(episode, group, search, matches, shared) {
   const messages = showsMessages(episode) && [...showMessages(episode.turns, group, search, searchAll), calls && folded("Sampled tokens", calls)];
   const edge = episode.scores.length === 1 ? standing(episode.scores[0], group) : "";
   return element("article", `episode ${edge} ${matches(episode, group) ? "" : "unmatched"}`,
-    element("header", "", episode.scores.map((score) => showScore(score, group)), quiet(episode.stop_reason && `ended: ${episode.stop_reason}`),
+    element("header", "", episode.scores.map((score) => showScore(score, group)), [episode.stop_reason && `ended: ${episode.stop_reason}`, episode.num_calls > 1 && counted(episode.num_calls, "call")].map(quiet),
       showColumns(columnTexts(episode).filter((text) => !shared.includes(text)), searchAll)),
     messages && episode.prompt.length > 0 && element("div", "prompt", quiet("Its own prompt"), showMessages(episode.prompt, group, searchAll, searchAll)),
     element("div", "turns", messages || calls));

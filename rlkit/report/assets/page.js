@@ -3,7 +3,8 @@ const INCIDENTAL = ["seed", "output_dir"];
 
 function showRun(run, several) {
   const progress = run.max_steps ? `step ${run.step} of ${run.max_steps}` : run.step > 0 && `step ${run.step}`;
-  const facts = [run.recipe, run.config.get("model"), progress].filter(Boolean).join(" · ");
+  const sameModel = several && unique(runs.map((one) => one.config.get("model"))).length === 1;
+  const facts = [run.recipe, !sameModel && run.config.get("model"), progress].filter(Boolean).join(" · ");
   run.toggle = Object.assign(element("input", ""), { type: "checkbox", autocomplete: "off", hidden: !several });
   run.toggle.addEventListener("input", () => choose({ hide: runs.filter((one) => !one.toggle.checked).map((one) => one.name), page: "" }));
   run.label = swatch(run.color, element("b", "", run.name));
@@ -23,12 +24,19 @@ function seedSets(all) {
     .flatMap((set) => (unique(set.map((run) => run.config.get("seed"))).length === set.length ? [set] : set.map((run) => [run])));
 }
 
+// What the runs' names start with, as in "dapo-* (3 seeds)".
+function nameOfSet([first, ...others]) {
+  const size = [...first.name].findIndex((letter, i) => others.some((run) => [...run.name][i] !== letter));
+  const start = size < 0 ? first.name : [...first.name].slice(0, size).join("");
+  return others.length ? `${start ? `${start}*` : first.name} (${others.length + 1} seeds)` : first.name;
+}
+
 function shownNow() {
   const visible = runs.filter((run) => !view.hide.includes(run.name));
   const sets = view.average ? seedSets(runs) : runs.map((run) => [run]);
   sets.forEach((set, number) => set.forEach((run) => (run.color = colorOf(number))));
   const series = sets.map((set) => set.filter((run) => visible.includes(run))).filter((set) => set.length).map((set) => ({
-    runs: set, color: set[0].color, name: set.length > 1 ? `${set[0].name} (${set.length} seeds)` : set[0].name,
+    runs: set, color: set[0].color, name: nameOfSet(set),
   }));
   return { runs: visible, series, span: stepSpan(visible), named: runs.length > 1 };
 }
@@ -66,7 +74,7 @@ for (const run of runs) {
 }
 document.title = `${runs.map((run) => run.name).join(", ")} · rlkit report`;
 byId("made").textContent = `As of ${made}`;
-byId("runs").classList.toggle("several", runs.length > 1);
+document.body.classList.toggle("several", runs.length > 1);
 byId("runs").append(...runs.map((run) => showRun(run, runs.length > 1)));
 byId("notes").append(...runs.flatMap((run) => notesOn(run, runs.length > 1)));
 byId("average").closest("label").hidden = seedSets(runs).length === runs.length;

@@ -3,8 +3,9 @@
 // Titles and legends are elements of the page. Plotly reads markup in its labels, so those are escaped.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-function reading({ value, low, high }, i) {
-  return value[i] == null ? "not finite" : figure(value[i]) + (low?.[i] == null ? "" : ` (${figure(low[i])} to ${figure(high[i])})`);
+function reading({ value, low, high, seeds }, i) {
+  if (value[i] == null) return "not finite";
+  return figure(value[i]) + (low?.[i] == null ? "" : ` (${seeds ? "seeds: " : ""}${figure(low[i])} to ${figure(high[i])})`);
 }
 
 function withinRange(line) {
