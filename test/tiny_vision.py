@@ -148,7 +148,11 @@ def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToTe
         pytest.skip(f"this transformers has no {kind}")
     makers = {"idefics3": _idefics3, "gemma3": _gemma3, "gemma4": _gemma4, "mistral3": _mistral3}
     with mock.patch.object(tf.ProcessorMixin, "check_argument_for_proper_class"):  # It wants a video processor.
-        processor, mark, parts = makers[kind]() if kind in makers else (_qwen if "qwen" in kind else _llava)(kind)
+        try:
+            processor, mark, parts = makers[kind]() if kind in makers else (_qwen if "qwen" in kind else _llava)(kind)
+        except ImportError:  # In transformers 5.17, more processors need it.
+            pytest.importorskip("torchvision")
+            raise
     processor.chat_template = _TEMPLATE.replace("PICTURE", mark)
     if wide:
         parts["text_config"] = parts["text_config"] | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}

@@ -83,3 +83,17 @@ def test_an_export_keeps_the_processor_with_its_settings(lora, tmp_path):
     assert not exported.image_processor.do_image_splitting and exported.chat_template == policy.tokenizer.chat_template
     again = rlkit.Policy.from_pretrained(tmp_path / "export")
     assert again.processor.expansion(noise(0)).ids == policy.processor.expansion(noise(0)).ids
+
+
+def test_a_trained_tower_resumes_exactly_and_reaches_an_engine_on_another_thread(folder, tmp_path):
+    options = {"train_vision": True, "learning_rate": 1e-2}
+    main(flags_of(folder, "grpo", tmp_path / "whole", max_steps=3, **options))
+    main(flags_of(folder, "grpo", tmp_path / "resumed", max_steps=2, **options))
+    main(["resume", str(tmp_path / "resumed"), "--max_steps", "3"])
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+    main(flags_of(folder, "grpo", tmp_path / "async", max_steps=3, max_staleness=1, **options))
+    start = rlkit.Policy.from_pretrained(folder / "model", dtype="float32").model.model.vision_tower
+    for name in ("whole", "async"):
+        tower = rlkit.Policy.from_pretrained(tmp_path / name / "final", dtype="float32").model.model.vision_tower
+        assert not torch.equal(next(tower.parameters()), next(start.parameters()))
+    assert max(line["sampling/sampling_logp_difference/max"] for line in lines(tmp_path / "whole/metrics.jsonl")) < 1e-4

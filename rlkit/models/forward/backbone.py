@@ -84,11 +84,12 @@ class Backbone:
     ) -> None:
         self.body, self.weights, self.dtype = body, weights, weights.dtype
         self.tower = Tower(body, weights, processor)
+        for_pictures = self.tower.why_no_tree() if processor else None  # On any path: it also finds what to refuse.
         plain = plain or why_no_tree(body, weights.model)
         self.fast = plain is None
         if plain:
             logger.warning("%s takes the plain path, which is slower: %s.", type(body).__name__, plain)
-        elif processor and (plain := self.tower.why_no_tree()):
+        elif plain := for_pictures:
             logger.warning("Pictures take the plain path in %s, which is slower: %s.", type(body).__name__, plain)
         self.fast_pictures = plain is None
         self.cache_shape = cache_shape(body, weights.model) if self.fast else None

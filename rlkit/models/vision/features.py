@@ -54,8 +54,8 @@ class Features(NamedTuple):
         return self.values.nbytes + sum(mask.nbytes for mask in self.masks.values())
 
 
-class Unsupported(NotImplementedError):
-    """Nor would the plain path read this model's pictures rightly."""
+class Unsupported(Exception):
+    """Not even the plain path would read this model's pictures rightly."""
 
 
 class _Handed(Exception):

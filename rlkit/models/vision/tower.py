@@ -80,12 +80,13 @@ class Tower:
 
     @torch.no_grad()
     def why_no_tree(self) -> str | None:
-        """Why pictures cannot enter a prefix tree; ``None`` if they can."""
+        """Why pictures cannot enter a prefix tree; ``None`` if they can, or if they will be refused."""
         try:
             with self._autocast():
                 self._reader(trained=False).probe()
+        except Unsupported as error:
+            self._refusal = str(error)
         except NotImplementedError as error:
-            self._refusal = str(error) if isinstance(error, Unsupported) else None
             return str(error)
         except (TypeError, AttributeError, KeyError, ValueError, IndexError, RuntimeError) as error:
             return f"its vision tower does not run apart ({type(error).__name__}: {error})"
