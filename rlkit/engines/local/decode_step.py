@@ -14,6 +14,7 @@ from rlkit.engines.local.sampler import draw
 from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
+from rlkit.engines.local.tails import TailAttention
 from rlkit.models.forward.attention import Attention, Layer, add_sinks, merge
 from rlkit.models.forward.cache_shape import Name
 from rlkit.models.forward.recurrence import Convolution, Recurrence, Scan
@@ -29,12 +30,16 @@ class Inputs(NamedTuple):
         grid: ``[prefixes, cells]``: the row in each cell; any row where the cell is empty.
         prefix_lengths: ``[prefixes]``.
         settings: ``[4, rows]``, as ``draw`` takes them.
+        page_table: The first part of ``Tails.layout``.
+        pages: The second.
     """
 
     rows: Tensor
     grid: Tensor
     prefix_lengths: Tensor
     settings: Tensor
+    page_table: Tensor
+    pages: Tensor
 
 
 class Copies(NamedTuple):
@@ -62,16 +67,15 @@ def decode_step(
     """The next tokens and their log-probs. Writes the tails and the states; running it twice changes nothing."""
     token, position, place, cell, shift = inputs.rows
     count, (lines, cells) = len(token), inputs.grid.shape
-    starts = position - place
     shared = SlotAttention(prefixes, widths[0], inputs.prefix_lengths, inputs.grid[:, 0] * 0, position[inputs.grid])
-    own = SlotAttention(tails, widths[1], place + 1, starts, position[:, None])
-    no_prefix = (starts == 0)[:, None, None]
+    own = TailAttention(tails, widths[1], inputs.page_table, inputs.pages, position, place)
+    no_prefix = (position == place)[:, None, None]
 
     @functools.cache
     def indices(heads: int) -> tuple[Tensor, Tensor, Tensor]:
         """Each layer only gathers and scatters by these, with a kv head's queries as the unit."""
-        head, row = torch.arange(heads, device=token.device), torch.arange(count, device=token.device)
-        written = (row[:, None] * heads + head) * tails.capacity[1] + place[:, None]
+        head, (slot, column) = torch.arange(heads, device=token.device), own.written
+        written = (slot[:, None] * heads + head) * tails.capacity[1] + column[:, None]
         to_grid = inputs.grid[:, None] * heads + head[:, None]
         from_grid = (cell[:, None] // cells * heads + head) * cells + cell[:, None] % cells
         return written.flatten(), to_grid.flatten(), from_grid.flatten()
@@ -92,7 +96,7 @@ def decode_step(
             add_sinks(out, torch.logaddexp(lse, other_lse), layer.sinks.view(heads, -1))
         return out.reshape(1, count, -1, out.shape[3])
 
-    paths = RowPaths(prefixes, tails, sum(widths) - 1, inputs.rows, cells, copies)
+    paths = RowPaths(prefixes, tails, sum(widths) - 1, inputs.rows, cells, inputs.page_table, copies)
 
     def run(token: Tensor, position: Tensor, attention: Attention, recurrence: Recurrence) -> Tensor:
         body = snapshot.body

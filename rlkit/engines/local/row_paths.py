@@ -23,6 +23,7 @@ class RowPaths(NamedTuple):
         width: No row has more tokens before its new one.
         rows: The decoding step's ``Inputs.rows``.
         cells: The length of a line in its grid.
+        table: Its ``Inputs.page_table``.
         copies: The decoding step's ``Copies``.
     """
 
@@ -31,6 +32,7 @@ class RowPaths(NamedTuple):
     width: int
     rows: Tensor
     cells: int
+    table: Tensor
     copies: tuple[Tensor, Tensor] | None
 
     @property
@@ -48,10 +50,15 @@ class RowPaths(NamedTuple):
     def _read(self, rows: Tensor, name: Name, positions: Tensor) -> Tensor:
         position, place, cell = self.rows[1:4, rows]
         starts, positions = position - place, positions.clamp(min=0)
-        own = self.tails.named[name][rows, :, torch.minimum((positions - starts).clamp(min=0), place)]
+        slots, places = self._in_tails(rows, torch.minimum((positions - starts).clamp(min=0), place))
+        own = self.tails.named[name][slots, :, places]
         shared = self.prefixes.named[name][cell // self.cells, :, positions * (positions < starts)]
         return torch.where((positions < starts)[:, :, None, None], shared, own).transpose(1, 2)
 
     def _keep(self, rows: Tensor, name: Name, x: Tensor) -> None:
-        store = self.tails.named[name]
-        store[rows, :, self.rows[2, rows]] = x.transpose(1, 2).to(store.dtype)
+        store, (slots, places) = self.tails.named[name], self._in_tails(rows, self.rows[2, rows])
+        store[slots, :, places] = x.transpose(1, 2).to(store.dtype)
+
+    def _in_tails(self, rows: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        size = self.tails.capacity[1]
+        return self.table[rows, places // size], places % size

@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 
 from rlkit.engines.engine import Request, Stream
+from rlkit.engines.local import room
 from rlkit.engines.local.decode_step import Copies, Graph, Inputs, Step, decode_step
 from rlkit.engines.local.prefill import prefill
 from rlkit.engines.local.prefix_cache import Entry, PrefixCache
+from rlkit.engines.local.room import Demand, Sizes
 from rlkit.engines.local.sampler import settings_of
 from rlkit.engines.local.slots import Slots, bucket
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
+from rlkit.engines.local.tails import Tails
 from rlkit.errors import InputError
+from rlkit.model_input import ModelInput
 from rlkit.models.forward.cache_shape import CacheShape
 from rlkit.models.forward.routing import IN_CACHE
 from rlkit.models.forward.tree import Ids
@@ -29,6 +33,8 @@ _WORTH_COPYING = 0.85
 """Above this share of distinct rows, copying their results costs more than it saves."""
 _STEPS_PER_WAIT = 16
 """On a GPU, the host looks at the tokens only this often. What a row draws after its stop is dropped."""
+_KEPT_AT_REST = 1 / 8
+"""Stores of at most this share of the budget stay through an update, so that their graphs need no new capture."""
 
 
 @dataclass(eq=False)
@@ -60,6 +66,16 @@ class _Row:
     def tail(self) -> int:
         return len(self.context) - len(self.prefix.tokens) + len(self.stream.generation.ids)
 
+    @functools.cached_property
+    def read(self) -> ModelInput:
+        """What comes before the first token that decoding reads. A row that was paused has drawn some of it."""
+        whole = (
+            self.stream.request.input.extended(ids)
+            if (ids := self.stream.generation.ids)
+            else self.stream.request.input
+        )
+        return whole.head(len(self.context) + len(ids))
+
     @property
     def final_tail(self) -> int:
         return len(self.context) - len(self.prefix.tokens) + self.stream.request.max_tokens
@@ -78,7 +94,10 @@ class TreeDecoder:
         self.cache = PrefixCache(memory_budget // self._token_bytes // 3, state_size)
         self.capacity = memory_budget // self._token_bytes - self.cache.capacity
         self.prefixes: Slots[_Prefix] = Slots(shape, snapshot.dtype, snapshot.device)
-        self.rows: Slots[_Row] = Slots(shape, snapshot.dtype, snapshot.device)
+        self.rows: Tails[_Row] = Tails(shape, snapshot.dtype, snapshot.device)
+        self._sizes = Sizes(0, 0, 0, 0, 0)
+        self._has_small_pages = False
+        self._paused: dict[Request, Stream] = {}
         self._graphs: dict[tuple[int, ...], Graph] = {}
         self._cells = 0
         self._version: int | None = None
@@ -86,7 +105,7 @@ class TreeDecoder:
     def check(self, request: Request) -> None:
         if request.media and request.media[-1].stop == len(request.prompt):
             raise InputError("A prompt cannot end with a picture. Put text after it, as chat templates do.")
-        needed = self._area(1, bucket(len(request.prompt)), 1, bucket(request.max_tokens))
+        needed = self._alone(len(request.prompt), request.max_tokens)
         if needed > self.capacity:
             raise InputError(
                 f"One request of {len(request.prompt)} + {request.max_tokens} tokens does not fit the engine's "
@@ -100,82 +119,128 @@ class TreeDecoder:
             self._version = version
         if admitted := self._admit(waiting, version):
             self._prefill(admitted)
+        if self._has_small_pages:
+            self._grow(waiting)
         if self.rows.owners:
             yield from self._decode()
 
     def retire(self, requests: set[Request]) -> None:
-        rows = self.rows.owners
-        for slot, row in enumerate(rows):
-            request, ids = row.stream.request, row.stream.generation.ids
-            if request in requests and (recorder := self.snapshot.recorder):
+        self._paused = {request: stream for request, stream in self._paused.items() if request not in requests}
+        self._remove({row for row in self.rows.owners if row.stream.request in requests})
+
+    def rest(self) -> None:
+        self.cache.clear()
+        is_small = self._sizes.tokens(self._row_size) <= _KEPT_AT_REST * self.capacity
+        if not self.rows.owners and not (self.uses_graphs and is_small):
+            self._resize(Sizes(0, 0, 0, 0, 0))
+
+    def _remove(self, leaving: set[_Row]) -> None:
+        """Free these rows' memory. The prefix cache gets the tokens of those that will go on."""
+        for slot, row in ((slot, row) for slot, row in enumerate(self.rows.owners) if row in leaving):
+            request, generation = row.stream.request, row.stream.generation
+            assert row.prefix.content is not None
+            if recorder := self.snapshot.recorder:
                 prefix = self.prefixes.named[IN_CACHE][self.prefixes.owners.index(row.prefix), 0]
-                pieces = prefix[: len(row.prefix.tokens)], self.rows.named[IN_CACHE][slot, 0, : row.tail]
-                row.stream.generation.experts = [recorder.read(torch.cat(pieces))]
-            if request in requests and request.continues and row.prefix.version == self._version:
-                assert row.prefix.content is not None
-                tail = self.rows.content(slot, row.tail)
-                tokens = request.input.extended(ids).key[:-1]
+                chosen = torch.cat([prefix[: len(row.prefix.tokens)], self.rows.part(row, IN_CACHE)[0]])
+                earlier = generation.experts or []  # A row that was paused keeps its first choices.
+                generation.experts = [*earlier, recorder.read(chosen[sum(map(len, earlier)) :])]
+            paused = request in self._paused
+            if (request.continues or paused) and row.prefix.version == self._version:
+                tokens = request.input.extended(generation.ids).key[:-1]
                 # An aborted row may have been interrupted within a step.
-                state = self.states.state(slot, row.written - row.tail) if row.stream.generation.stop_reason else None
-                self.cache.add(Entry(tokens, (row.prefix.content, tail), state))
-        self.states.keep(wanted := [row.stream.request not in requests for row in rows])
-        self.rows.keep(wanted, max((row.tail for row in rows), default=0))
+                state = self.states.state(slot, row.written - row.tail) if generation.stop_reason or paused else None
+                self.cache.add(Entry(tokens, (row.prefix.content, self.rows.content(row)), state))
+        self.states.keep(wanted := [row not in leaving for row in self.rows.owners])
+        self.rows.keep(wanted)
+        self._has_small_pages &= any(wanted)
         used = {row.prefix for row in self.rows.owners}
         width = max((len(prefix.tokens) for prefix in used), default=0)
         self.prefixes.keep([prefix in used for prefix in self.prefixes.owners], width)
 
-    def rest(self) -> None:
-        self.cache.clear()
-        if not self.uses_graphs and not self.rows.owners:
-            self._resize((0, 0, 0, 0))
-
     def _admit(self, waiting: dict[Request, None], version: int) -> list[_Row]:
-        """First come, first served. A row is admitted with room for all its tokens, so none is ever evicted."""
+        """First come, first served, while every row has room for another page of tokens."""
         if not waiting or len(self.rows.owners) >= self.max_rows:
             return []
         current = {p.tokens.tobytes(): p for p in self.prefixes.owners if p.version == version}
-        need = (
-            len(self.prefixes.owners),
-            max((len(prefix.tokens) for prefix in self.prefixes.owners), default=0),
-            len(self.rows.owners),
-            max((row.final_tail for row in self.rows.owners), default=0),
-        )
+        demand = self._demand(self.rows.owners, room.PAGE)
         admitted: list[_Row] = []
         for request in waiting:
-            context = request.input.key[:-1]
-            split = self._split(context, request)
-            key, tail = context[:split].tobytes(), len(context) - split + request.max_tokens
-            grown = (need[0] + (key not in current), max(need[1], split), need[2] + 1, max(need[3], tail))
-            if self._area(*map(bucket, grown)) > self.capacity or grown[2] > self.max_rows:
+            context, stream = request.input.key[:-1], self._paused.get(request)
+            drawn, split = stream.generation.ids if stream else [], self._split(context, request)
+            key, own = context[:split].tobytes(), len(context) - split
+            grown = demand.with_row(key not in current, split, own + len(drawn) + room.PAGE, own + request.max_tokens)
+            if grown.rows > self.max_rows or not (fitting := self._fitting(grown)):
                 break
-            need = grown
-            prefix = current.setdefault(key, _Prefix(context[:split], version))
-            admitted.append(_Row(Stream(request), context, prefix, (prefix, context[split:].tobytes())))
+            demand, sizes, prefix = grown, fitting, current.setdefault(key, _Prefix(context[:split], version))
+            history = prefix, context[split:].tobytes(), tuple(drawn), request.prompt[-1] if drawn else None
+            admitted.append(_Row(self._paused.pop(request, None) or Stream(request), context, prefix, history))
         for row in admitted:
             del waiting[row.stream.request]
         if admitted:
-            sizes = tuple(map(bucket, need))
-            roomy = tuple(map(max, sizes, (*self.prefixes.capacity, *self.rows.capacity)))
-            self._resize(roomy if self._area(*roomy) <= self.capacity else sizes)
+            self._hold(sizes, demand)
         return admitted
+
+    def _grow(self, waiting: dict[Request, None]) -> None:
+        """Give rows the pages for their next steps. If there are too few, the shortest rows pause, and wait first."""
+        steps = _STEPS_PER_WAIT if self.uses_graphs else 1
+        if all(self.rows.has_room(row, min(row.tail + steps, row.final_tail)) for row in self.rows.owners):
+            return
+        staying = sorted(self.rows.owners, key=lambda row: -row.tail)
+        while not (sizes := self._fitting(demand := self._demand(staying, steps))):
+            stream = staying.pop().stream
+            self._paused[stream.request] = stream
+        if leaving := set(self.rows.owners) - set(staying):
+            self._remove(leaving)
+            others = dict(waiting)
+            waiting.clear()
+            waiting.update(dict.fromkeys(reversed(self._paused)) | others)
+        self._hold(sizes, demand)
+        for row in staying:
+            self.rows.grow(row, min(row.tail + steps, row.final_tail))
+
+    @staticmethod
+    def _demand(rows: list[_Row], steps: int) -> Demand:
+        """That of ``rows`` for so many more steps."""
+        demand = Demand(len({row.prefix for row in rows}))
+        for row in rows:
+            demand = demand.with_row(False, len(row.prefix.tokens), row.tail + steps, row.final_tail)
+        return demand
+
+    def _fitting(self, demand: Demand) -> Sizes | None:
+        """One page for each row is fastest. Rows that have small pages keep them, since a change copies all."""
+        options = (demand.paged, demand.whole) if self._has_small_pages else (demand.whole, demand.paged)
+        return next((sizes for sizes in options if sizes.tokens(self._row_size) <= self.capacity), None)
+
+    def _hold(self, sizes: Sizes, demand: Demand) -> None:
+        """Make the stores at least so large, and resize them as seldom as the budget allows."""
+        self._has_small_pages = sizes != demand.whole
+        roomy = Sizes(*map(max, sizes, self._sizes))
+        if roomy.tokens(self._row_size) <= self.capacity and (roomy.page_size == room.PAGE or sizes == demand.whole):
+            sizes = roomy
+        if self._has_small_pages and sizes != self._sizes:
+            most = sizes.pages + (self.capacity - sizes.tokens(self._row_size)) // sizes.page_size
+            sizes = sizes._replace(pages=most if self.uses_graphs else min(most, bucket(sizes.pages)))
+        self._resize(sizes)
 
     def _split(self, context: Ids, request: Request) -> int:
         """Where the prefix ends. A later turn keeps that of its first turn, which its siblings still share."""
         entry, known = self.cache.match(context)
         if entry and len(entry.pieces) > 1 and (first := len(entry.pieces[0])) <= known:
-            fits = self._area(1, bucket(first), 1, bucket(len(context) - first + request.max_tokens)) <= self.capacity
+            fits = self._alone(first, len(context) - first + request.max_tokens) <= self.capacity
             return first if fits else len(context)
         return len(context)
 
-    def _area(self, prefixes: int, prefix_width: int, rows: int, tail_width: int) -> int:
-        return prefixes * prefix_width + rows * (tail_width + self._row_size)
+    def _alone(self, prefix: int, tail: int) -> int:
+        """The memory, in tokens, in which one row can run to its end."""
+        return Demand().with_row(True, prefix, tail, tail).whole.tokens(self._row_size)
 
-    def _resize(self, sizes: tuple[int, ...]) -> None:
-        if sizes != (*self.prefixes.capacity, *self.rows.capacity):
+    def _resize(self, sizes: Sizes) -> None:
+        if sizes != self._sizes:
             self._graphs.clear()
-            self.prefixes.resize(*sizes[:2])
-            self.rows.resize(*sizes[2:])
-            self.states.resize(sizes[2])
+            self.rows.resize(sizes.pages, sizes.page_size)
+            self.prefixes.resize(sizes.prefixes, sizes.prefix_width)
+            self.states.resize(sizes.rows)
+            self._sizes = sizes
 
     def _prefill(self, admitted: list[_Row]) -> None:
         alike: dict[bytes, list[_Row]] = {}
@@ -185,15 +250,15 @@ class TreeDecoder:
                 self.rows.append(row, row.prefix.content[:0])
                 self.states.append(None)
             else:
-                alike.setdefault(row.context.tobytes(), []).append(row)
+                alike.setdefault(row.read.key.tobytes(), []).append(row)
         todo = list(alike.values())
         while todo:
             chunk: list[list[_Row]] = []
-            room = _PREFILL_TOKENS.get(self.snapshot.device.type, 2048)
-            while todo and room > 0:
+            left = _PREFILL_TOKENS.get(self.snapshot.device.type, 2048)
+            while todo and left > 0:
                 chunk.append(todo.pop())
-                room -= len(chunk[-1][0].context) - self.cache.match(chunk[-1][0].context)[1]
-            inputs = [rows[0].stream.request.input.head(len(rows[0].context)) for rows in chunk]
+                left -= len(key := chunk[-1][0].read.key) - self.cache.match(key)[1]
+            inputs = [rows[0].read for rows in chunk]
             encoded = self.snapshot.tower.encode(medium for prompt in inputs for medium in prompt.media)
             forks = self.cache.forks(inputs)
             results = prefill(self.snapshot, self.shape, self.cache, forks + inputs, encoded)
@@ -217,17 +282,21 @@ class TreeDecoder:
         left = min(stream.request.max_tokens - len(stream.generation.ids) for stream in streams)
         steps = min(left, _STEPS_PER_WAIT if self.uses_graphs else 1)
         settings, cut = settings_of(streams, steps)
-        inputs = self._inputs(settings)
         if self.uses_graphs:
-            widths = self.prefixes.capacity[1], self.rows.capacity[1]
+            longest = max(self.rows.page_size, bucket(max(row.final_tail for row in rows)) * self._has_small_pages)
+            widths = self.prefixes.capacity[1], longest
         else:
-            widths = max(1, int(inputs.prefix_lengths.max())), max(row.tail for row in rows) + 1
+            widths = max(1, *(len(row.prefix.tokens) for row in rows)), max(row.tail for row in rows) + 1
+        inputs = self._inputs(settings, widths[1])
         self.prefixes.clean(widths[0])
-        self.rows.clean(widths[1])
+        self.rows.pages.clean(min(widths[1], self.rows.page_size))
         self.states.prepare(steps)
         for row in rows:
             row.written = row.tail + steps
-        stores, copies = (self.prefixes, self.rows, self.states), None if self.uses_graphs else self._copies(inputs)
+        stores, copies = (
+            (self.prefixes, self.rows.pages, self.states),
+            None if self.uses_graphs else self._copies(inputs),
+        )
         step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, cut, copies)
         if self.uses_graphs:
             step = graph = self._graph(step, inputs, cut)
@@ -246,7 +315,7 @@ class TreeDecoder:
         tokens, log_probs = torch.stack(results, 2).cpu()
         return zip(streams, tokens.long().tolist(), log_probs.tolist(), strict=True)
 
-    def _inputs(self, settings: Tensor) -> Inputs:
+    def _inputs(self, settings: Tensor, longest: int) -> Inputs:
         """For a graph, sizes are rounded up. The extra rows write to free slots, and nothing reads them."""
         size = bucket if self.uses_graphs else int
         lines: dict[_Prefix, list[int]] = {prefix: [] for prefix in self.prefixes.owners}
@@ -265,7 +334,8 @@ class TreeDecoder:
             grid[line, : len(slots)], lengths[line] = slots, len(prefix.tokens)
             table[3, slots] = line * grid.shape[1] + np.arange(len(slots))
         padded = torch.nn.functional.pad(settings[:4], (0, table.shape[1] - settings.shape[1]), value=1.0)
-        return Inputs(torch.from_numpy(table), torch.from_numpy(grid), torch.from_numpy(lengths), padded)
+        pages = self.rows.layout(table.shape[1], longest, every_page=self.uses_graphs)
+        return Inputs(*map(torch.from_numpy, (table, grid, lengths)), padded, *pages)
 
     def _copies(self, inputs: Inputs) -> Copies | None:
         """Add the token that each row is about to read to its history. ``None`` if too few rows are alike to gain."""
@@ -280,7 +350,7 @@ class TreeDecoder:
         return Copies(*(torch.from_numpy(x).to(self.snapshot.device) for x in (originals, kind)))
 
     def _graph(self, step: Step, inputs: Inputs, cut: int) -> Graph:
-        key = (inputs.rows.shape[1], *inputs.grid.shape, cut)
+        key = (*inputs.page_table.shape, inputs.pages.shape[1], *inputs.grid.shape, cut)
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()
         if key not in self._graphs:

@@ -152,7 +152,7 @@ def with_short_limits(view: Any) -> Any:
     for module in view.modules():
         for settings in (vars(module), vars(vars(module).get("config", module))):
             limits = [name for name, value in settings.items() if type(value) is int and _LIMIT.fullmatch(name)]
-            settings.update({name: min(settings[name], 3) for name in limits})
+            settings.update({name: min(settings[name], 4) for name in limits})
     return view
 
 
