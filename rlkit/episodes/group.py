@@ -48,6 +48,16 @@ class Group:
         scored = {(row["group"], row["reward"]) for row in self.rows if not math.isnan(row["reward"])}
         return len(scored) > len({group for group, _ in scored})
 
+    def extend(self, other: Group) -> None:
+        """Take on more episodes of the same task."""
+        self.rewards += other.rewards
+        self.rows += other.rows
+        for name, tracebacks in other.failures.items():
+            self.failures.setdefault(name, []).extend(tracebacks)
+        for name, gaps in other.missing.items():
+            self.missing.setdefault(name, []).extend(gaps)
+        self.too_long = "" if self.rows else other.too_long
+
 
 async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any) -> Group:
     """Reward the finished episodes of a task, and make their rows."""

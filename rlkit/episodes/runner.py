@@ -75,18 +75,29 @@ class EpisodeRunner:
 
     def start(self, task: Task) -> None:
         """Begin a group. ``poll`` returns it when it has been scored."""
-        size = left = self.settings.num_generations
-        traces = [Trace(task, task.id * size + sample) for sample in range(size)]
+        self.open += 1
+        self._play(task, Group(task.id), self.settings.min_generations or self.settings.num_generations)
+
+    def _play(self, task: Task, group: Group, until: int) -> None:
+        """Add episodes to a group until it has so many. If their rewards differ, go on to the full number."""
+        size = self.settings.num_generations
+        traces = [Trace(task, task.id * size + sample) for sample in range(len(group.rewards), until)]
+        left = len(traces)
 
         def ended(_: None) -> None:
             nonlocal left
             left -= 1
             if not left:
-                scoring = score(traces, self.settings.sampling, self.trainer_state)
-                self._resume((scoring, lambda group: self._finished.append(group)))
+                self._resume((score(traces, self.settings.sampling, self.trainer_state), scored))
 
-        self.open += 1
-        continues = task.env is not None or task.agent is not None
+        def scored(part: Group) -> None:
+            group.extend(part)
+            if until < size and group.has_spread:
+                self._play(task, group, size)
+            else:
+                self._finished.append(group)
+
+        continues = task.env is not None or task.agent is not None or until < size
         for trace in traces:
             session = Session(trace, self.renderer, self.settings, self.engine.context_length, continues)
             self._resume((run_episode(session, self._host, self), ended))

@@ -28,6 +28,7 @@ class RolloutSettings:
         raw_prompts: Give the model a string prompt as it is, and not as a user message.
         chat_template_kwargs: For the chat template, such as ``enable_thinking``.
         seed: With the task's id, the sample and the turn, it names each random stream.
+        min_generations: Play so many episodes first, and the others only if their rewards differ.
     """
 
     num_generations: int = 8
@@ -41,12 +42,15 @@ class RolloutSettings:
     raw_prompts: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
+    min_generations: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             is_limit = name.startswith(("num_", "max_")) or name.endswith("timeout")
             if is_limit and value is not None and not value > 0:
                 raise InputError(f"{name} must be above 0, not {value}.")
+        if self.min_generations is not None and not 2 <= self.min_generations <= self.num_generations:
+            raise InputError(f"min_generations must be from 2 to num_generations, not {self.min_generations}.")
 
 
 def make_settings(**settings: Any) -> RolloutSettings:

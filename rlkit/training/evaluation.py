@@ -48,6 +48,8 @@ class Evaluator:
         if len({task.id for task in self.tasks}) < len(self.tasks):  # Else they would repeat each other's samples.
             self.tasks = [replace(task, id=number) for number, task in enumerate(self.tasks)]
         self.runner = EpisodeRunner(engine, make_settings(**{"num_generations": 1} | settings))
+        if self.runner.settings.min_generations:
+            raise InputError("An evaluation plays every episode, so it takes no min_generations.")
         self._ranges: Ranges = {}
 
     def __call__(self) -> tuple[dict[str, float], TensorDict]:

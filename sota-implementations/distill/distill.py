@@ -28,7 +28,7 @@ class Config(OnlineConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.only_with(False, "a recipe that learns from rewards", "refills", "curriculum")
+        self.only_with(False, "a recipe that learns from rewards", "refills", "curriculum", "min_generations")
         self.at_least(0, "teacher_top_k")
         self.only_with(self.divergence != "sampled", "--divergence reverse_kl or forward_kl", "teacher_top_k")
         corrections = ("engine_correction", "engine_correction_max", "engine_correction_min")

@@ -128,3 +128,22 @@ def test_a_group_that_was_drawn_twice_trains_but_is_not_summed():
     assert rlkit.Learner(rlkit.GRPOLoss(policy)).step(twice)["grad_norm"] > 0
     with pytest.raises(InputError, match="doubled"):
         token_rewards(twice)
+
+
+@pytest.mark.parametrize("kind", [Collector, AsyncCollector])
+def test_only_a_group_whose_first_rewards_differ_gets_all_its_samples(kind):
+    def reward(prompts, completion_ids):
+        return [0.0] * len(prompts) if prompts[0] == "flat" else first_token(completion_ids)
+
+    def collect(**options):
+        tasks = Tasks(["flat", "varied"], reward, shuffle=False)
+        with kind(tasks, LocalEngine(tiny_policy()), 2, **SETTINGS | {"num_generations": 5} | options) as collector:
+            return rlkit.GroupAdvantage()(next(collector))
+
+    whole, staged = collect(), collect(min_generations=2)
+    assert staged["episode"].tolist() == [0, 1, 5, 6, 7, 8, 9]
+    same = whole[staged["episode"]]
+    assert samples(staged) == samples(same)
+    assert staged["tokens", "advantage"].sum(1).tolist() == same["tokens", "advantage"].sum(1).tolist()
+    with pytest.raises(InputError, match="min_generations"):
+        Evaluator(Tasks(["a"], first_token), LocalEngine(tiny_policy()), min_generations=2, **SETTINGS)

@@ -18,6 +18,8 @@ class CollectorConfig(RolloutConfig, EngineConfig):
     """Groups in each batch."""
     refills: int = 0
     """Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal."""
+    min_generations: int | None = None
+    """Play so many episodes of a prompt first, and go on to num_generations only if their rewards differ."""
     curriculum: Literal["none", "difficulty"] = "none"
     """With difficulty, prompts that were solved or hopeless in earlier epochs are drawn less."""
     curriculum_min_probability: float = 0.05
@@ -46,6 +48,8 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         self.at_least(1, "prompts_per_step", "eval_num_generations", "eval_max_completion_length")
         self.at_least(0, "refills", "eval_temperature", "max_staleness", "ray_workers", "ray_max_restarts")
         self.at_least(1e-3, "worker_timeout")
+        if self.min_generations is not None and not 2 <= self.min_generations <= self.num_generations:
+            raise InputError(f"--min_generations must be from 2 to --num_generations, {self.num_generations}.")
         self.fractions("curriculum_min_probability")
         self.only_with(self.curriculum != "none", "--curriculum difficulty", "curriculum_min_probability")
         self.only_with(self.ray_workers, "--ray_workers", "ray_address", "ray_resources", "ray_max_restarts")
@@ -58,7 +62,7 @@ class CollectorConfig(RolloutConfig, EngineConfig):
 
     def collector_settings(self) -> dict[str, Any]:
         """For the collector that the flags ask for: ``Collector``, ``AsyncCollector`` or ``RayCollector``."""
-        settings = self.rollout_settings() | self.values("prompts_per_step", "refills")
+        settings = self.rollout_settings() | self.values("prompts_per_step", "refills", "min_generations")
         if self.ray_workers or self.max_staleness:
             settings |= {"max_staleness": self.max_staleness, "timeout": self.worker_timeout}
         if count := self.ray_workers:
