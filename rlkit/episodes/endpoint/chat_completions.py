@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from rlkit.chat import Message
-from rlkit.episodes.endpoint.chat import Chat, image_part, text_part, tool, tool_call
-from rlkit.episodes.endpoint.wire import Body, Json, arguments_text, new_id, said
+from rlkit.episodes.endpoint.chat import Chat, image_part, tool, tool_call
+from rlkit.episodes.endpoint.wire import Body, Json, Text, arguments_text, new_id, said
 
 if TYPE_CHECKING:
     from rlkit.episodes.agents.handle import Completion, Reply
@@ -40,14 +40,6 @@ class _ToolSubset(BaseModel):
     allowed_tools: _AllowedTools
 
 
-class _Text(BaseModel):
-    type: Literal["text"]
-    text: str
-
-    def standard(self) -> Json:
-        return text_part(self.text)
-
-
 class _Url(BaseModel):
     url: str
 
@@ -72,7 +64,7 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
+    content: str | list[Annotated[Text | _Image, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None

@@ -10,21 +10,13 @@ from pydantic_core import to_json
 
 from rlkit.chat import Message
 from rlkit.episodes.endpoint.chat import Chat, as_parts, image_part, text_part, tool, tool_call
-from rlkit.episodes.endpoint.wire import BOOKKEEPING, SAMPLING, Body, Failure, Json, event, new_id, said
+from rlkit.episodes.endpoint.wire import BOOKKEEPING, SAMPLING, Body, Failure, Json, Text, event, new_id, said
 
 if TYPE_CHECKING:
     from rlkit.episodes.agents.handle import Completion
 
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-class _Text(BaseModel):
-    type: Literal["text"]
-    text: str
-
-    def standard(self) -> Json:
-        return text_part(self.text)
 
 
 class _Base64(BaseModel):
@@ -56,7 +48,7 @@ class _Call(BaseModel):
 class _Result(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    content: str | list[Annotated[Text | _Image, Field(discriminator="type")]] = ""
     is_error: bool | None = None
 
     def standard(self) -> Message:
@@ -68,7 +60,7 @@ class _Result(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[_Text | _Image | _Thinking | _Call | _Result, Field(discriminator="type")]]
+    content: str | list[Annotated[Text | _Image | _Thinking | _Call | _Result, Field(discriminator="type")]]
 
     def standard(self) -> list[Message]:
         """Each tool result is a message of its own."""
@@ -77,7 +69,7 @@ class _Message(BaseModel):
         results = [block.standard() for block in blocks if isinstance(block, _Result)]
         message: Message = {
             "role": self.role,
-            "content": [b.standard() for b in blocks if isinstance(b, _Text | _Image)],
+            "content": [b.standard() for b in blocks if isinstance(b, Text | _Image)],
         }
         if thought := "".join(block.thinking for block in blocks if isinstance(block, _Thinking)):
             message["reasoning_content"] = thought
@@ -116,7 +108,7 @@ class Messages(Body):
     keep_alive = event("ping")
 
     messages: list[_Message]
-    system: str | list[_Text] | None = None
+    system: str | list[Text] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _ThinkingOptions | None = None
@@ -163,7 +155,7 @@ class Messages(Body):
 
     def events(self, answer: Json) -> Iterator[bytes]:
         ending, usage = {key: answer[key] for key in ("stop_reason", "stop_sequence")}, answer["usage"]
-        begun = answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        begun: Json = answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
         yield event("message_start", message=begun)
         for index, block in enumerate(answer["content"]):
             if block["type"] == "tool_use":

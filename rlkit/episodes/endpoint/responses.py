@@ -161,7 +161,7 @@ class Responses(Body):
         }
 
     def events(self, answer: Json) -> Iterator[bytes]:
-        begun = answer | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: Json = answer | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         events = itertools.chain(
             [("created", {"response": begun}), ("in_progress", {"response": begun})],
             *itertools.starmap(_item_events, enumerate(answer["output"])),

@@ -6,13 +6,13 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import pydantic
 import pydantic_core
 
 from rlkit.chat import split_reasoning
-from rlkit.episodes.endpoint.chat import Chat
+from rlkit.episodes.endpoint.chat import Chat, text_part
 from rlkit.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +45,14 @@ class Failure(Exception):
     code: str
     message: str
     context: tuple[int, int] | None = None
+
+
+class Text(pydantic.BaseModel):
+    type: Literal["text"]
+    text: str
+
+    def standard(self) -> Json:
+        return text_part(self.text)
 
 
 class Body(pydantic.BaseModel, ABC):
@@ -89,7 +97,7 @@ class Body(pydantic.BaseModel, ABC):
         message, kind = failure.message, "invalid_request_error" if failure.status < 500 else "server_error"
         if failure.context:  # Frameworks look for these words, and then compact their history.
             tokens, limit = failure.context
-            message = f"This model's maximum context length is {limit} tokens. However, you sent {tokens} tokens."
+            message = f"This model's maximum context length is {limit} tokens. You sent {tokens} or more."
         return {"error": {"message": message, "type": kind, "param": None, "code": failure.code}}
 
     @classmethod
