@@ -106,6 +106,12 @@ def test_the_commands_of_a_page_parse(page):
         parse(words)
 
 
+def test_the_sites_navigation_has_every_page():
+    """Zensical's strict build does not check that."""
+    listed = re.findall(r"[\w-]+\.md$", (ROOT / ".mkdocs.yml").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
+
+
 def test_commands_are_found_in_every_form_and_a_wrong_one_is_caught():
     text = textwrap.dedent("""
         ```bash

@@ -109,7 +109,7 @@ jobs:
         with:
           packages: -e .[docs,test]
           sandbox: true
-      - run: mkdocs build --strict -f .ci/mkdocs.yml
+      - run: zensical build --strict -f .mkdocs.yml
       - run: pytest -m slow test/test_docs.py test/test_tutorials.py
       - uses: actions/upload-artifact@v4
         with:

@@ -1,19 +1,11 @@
-# mkdocs build --strict -f .ci/mkdocs.yml
+# zensical build --strict -f .mkdocs.yml
+# Zensical reads only below the folder of this file, and writes to site/.
 site_name: rlkit
-docs_dir: ../docs
-site_dir: ../site
 use_directory_urls: false
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - pymdownx.highlight
@@ -25,7 +17,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [..]
+          paths: [.]
           options:
             heading_level: 3
             show_root_toc_entry: false
@@ -44,6 +36,7 @@ nav:
       - grpo.md
       - recipes.md
       - from-trl.md
+      - from-verl.md
       - from-torchrl.md
   - Tasks:
       - data.md
