@@ -44,6 +44,9 @@ nav:
       - envs.md
       - tools.md
       - tool-use.md
+      - other-envs.md
+      - endpoint.md
+      - vision.md
   - Parts:
       - batch.md
       - policy.md
