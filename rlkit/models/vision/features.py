@@ -83,7 +83,7 @@ class Reader:
         # Text is NaN, so whatever is finite comes from the picture alone.
         for table in {*view.get_decoder().modules(), view.get_input_embeddings()}:
             if isinstance(table, nn.Embedding):
-                table.forward = functools.partial(_unknown, table.embedding_dim)
+                vars(table)["forward"] = functools.partial(_unknown, table.embedding_dim)
 
     def __call__(self, picture: Picture) -> Features:
         return self._read(picture, _MARGIN)

@@ -93,8 +93,8 @@ class _PictureAttention(TreeAttention):
             earlier = torch.arange(len(path) - len(own), device=self.device)
             sees = torch.cat([earlier >= layer.first_seen(self.positions[queries, None]), own.to(self.device)], 1)
             keys, values = (x.index_select(2, path).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-            parts = (x.to(out.dtype) for x in (q[:, :, queries], keys, values))
-            again = F.scaled_dot_product_attention(*parts, sees, scale=layer.scale)
+            asking, keys, values = (x.to(out.dtype) for x in (q[:, :, queries], keys, values))
+            again = F.scaled_dot_product_attention(asking, keys, values, sees, scale=layer.scale)
             pieces += [out[:, done : queries.start], again.transpose(1, 2).to(out.dtype)]
             done = queries.stop
         return torch.cat([*pieces, out[:, done:]], 1) if pieces else out
