@@ -12,9 +12,9 @@ import transformers
 from tiny import VOCABULARY
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-# Draft heads, which read another model's states, and models of audio codes.
-_NOT_FOR_TEXT = {"gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"}
-ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - _NOT_FOR_TEXT)
+# Draft heads, which read another model's states; models of audio codes; and one with no gradient in eval mode.
+_LEFT_OUT = {"gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody", "reformer"}
+ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - _LEFT_OUT)
 
 # Config fields, by the value that they get where the architecture gives them a number.
 _FIELDS = {
@@ -110,7 +110,6 @@ _OWN = {
     "qwen4_exp_text": _QWEN | _INDEXER | {"ple_layer_ids": [1]},
     "qwen4_moe_text": _QWEN,
     "qwen4_text": _QWEN,
-    "reformer": {"attn_layers": ["local"] * 2, "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},

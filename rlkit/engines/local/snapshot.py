@@ -16,7 +16,7 @@ from rlkit.models.forward import experts, kernels
 from rlkit.models.forward.attention import IMPLEMENTATION
 from rlkit.models.forward.fused import fuse
 from rlkit.models.forward.probe import body_of
-from rlkit.models.forward.routing import Recorder
+from rlkit.models.forward.routing import Recorder, is_router
 from rlkit.models.forward.stock import is_like
 from rlkit.models.multimodal import modules_of, tower_weights
 from rlkit.models.weights.adapter_layers import AdaptedLinear
@@ -60,6 +60,7 @@ class Snapshot:
         self._joined = [joined for module in modules if packs and (joined := Joined.of(module))]
         small = {layer for module in modules if isinstance(module, AdaptedLinear) for layer in (module.down, module.up)}
         apart = small | {base for joined in self._joined for base in joined.bases}
+        apart |= {part for module in modules if is_router(module) for part in module.modules()}  # It may read them.
         self._packed = {module for module in modules if packs and is_like(module, nn.Linear)} - apart
         self.recorder: Recorder | None = None
         self._copied: set[str] = set()

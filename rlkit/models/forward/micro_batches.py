@@ -62,6 +62,10 @@ def default_token_budget(backbone: Backbone, batch: TensorDict, trunks: bool) ->
     hidden = config.hidden_size
     inner = getattr(config, "intermediate_size", None)
     per_layer = (10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * backbone.dtype.itemsize
+    if backbone.routers:  # Each of a token's experts keeps its input, its output and what lies between.
+        stacks = (w for name, w in body.named_parameters() if name.endswith("down_proj") and w.ndim == 3)
+        width = max((w.shape[1] * w.shape[2] // hidden for w in stacks), default=0)
+        per_layer += backbone.routers.k * (2 * hidden + 3 * width) * backbone.dtype.itemsize
     layers = config.num_hidden_layers
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
     per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers

@@ -74,10 +74,10 @@ def _watch(body: nn.Module, names: Sequence[str], see: Callable[[int, Tensor, Te
 @torch.no_grad()
 def find_routers(body: Any, model: Any) -> Routers | None:
     """By trying. ``None`` unless the routers that use ``topk`` are alike, and each sees every token once."""
-    if not any(_is_router(module) for module in body.modules()):
+    if not any(is_router(module) for module in body.modules()):
         return None
     view = Weights(model, torch.float32).view(body, checkpointing=False, _attn_implementation_internal="eager")
-    names = [name for name, module in view.named_modules() if _is_router(module)]
+    names = [name for name, module in view.named_modules() if is_router(module)]
     shapes: dict[int, tuple[int, ...]] = {}
     calls: list[nn.Module] = []
     _watch(view, names, lambda i, scores, chosen: shapes.update({i: (*chosen.flatten(0, -2).shape, scores.shape[-1])}))
@@ -90,7 +90,7 @@ def find_routers(body: Any, model: Any) -> Routers | None:
     return Routers(tuple(names[i] for i in shapes), k, experts) if tokens == 3 and experts < 2**14 else None
 
 
-def _is_router(module: nn.Module) -> bool:
+def is_router(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("Router", "Gate", "Gating"))
 
 
