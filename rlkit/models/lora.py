@@ -32,7 +32,7 @@ class LoRA:
         targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
         everything = targets in ("all-linear", ["all-linear"])
         left_out = [*modules_of(model, frozen_weights(model, train_vision)), *_mamba_outputs(model) * everything]
-        left_out += [name for name, x in model.named_modules() if everything and _only_looks_linear(x)]
+        left_out += [name for name, x in model.named_modules() if everything and _only_looks_linear(name, x)]
         unused = "|".join(map(re.escape, left_out))
         experts = {
             ".".join(name.split(".")[-2:])
@@ -97,9 +97,12 @@ class SavedAdapter:
         return adapted
 
 
-def _only_looks_linear(module: Any) -> bool:
-    """These subclasses return more than one product, which peft's wrapper cannot add to."""
-    return isinstance(module, torch.nn.Linear) and type(module).__name__.endswith(("Router", "GroupedLinear"))
+def _only_looks_linear(name: str, module: Any) -> bool:
+    """Some subclasses return more than one product. Other layers are never called: their owner reads their weight."""
+    odd = type(module).__name__.endswith(("Router", "GroupedLinear")) or name.endswith(
+        (".dt_proj", ".router.classifier")
+    )
+    return odd and isinstance(module, torch.nn.Linear)
 
 
 def has_adapter(model: Any) -> bool:

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from engines.test_local import perturb, requests, worst_gap
+from shrunken import shrunken_model
 from tiny import gradient, plain_scores, ragged_batch, relative_error
 from transformers import AutoModelForCausalLM
 
@@ -75,3 +77,14 @@ def test_all_linear_may_stand_in_a_list(model_folder):
 def test_pefts_config_is_pointed_to_ours(model_folder):
     with pytest.raises(InputError, match=r"rlkit\.LoRA.*LoraConfig"):
         adapter(model_folder, peft.LoraConfig(r=4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jamba", "longcat_flash"])
+def test_a_layer_whose_owner_reads_its_weight_gets_no_adapter(kind):
+    policy = Policy(LoRA(2).add_to(shrunken_model(kind)))
+    perturb(policy)
+    policy.model.eval()
+    assert worst_gap(LocalEngine(policy), requests()[::4]) < 1e-4
+    policy(ragged_batch(groups=1)).log_prob.sum().backward()
+    assert all(weight.grad is not None for weight in policy.parameters() if weight.requires_grad)
