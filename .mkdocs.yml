@@ -50,6 +50,7 @@ nav:
   - Parts:
       - batch.md
       - policy.md
+      - models.md
       - engines.md
       - collectors.md
       - episodes.md

@@ -31,7 +31,7 @@ class LoRA:
         peft = import_extra("peft", "lora")
         targets = self.target_modules if isinstance(self.target_modules, str) else list(self.target_modules)
         everything = targets in ("all-linear", ["all-linear"])
-        left_out = [*modules_of(model, frozen_weights(model, train_vision)), *_mamba_outputs(model) * everything]
+        left_out = [*modules_of(model, frozen_weights(model, train_vision)), *_read_by_mamba(model) * everything]
         left_out += [name for name, x in model.named_modules() if everything and _only_looks_linear(name, x)]
         unused = "|".join(map(re.escape, left_out))
         experts = {
@@ -99,9 +99,7 @@ class SavedAdapter:
 
 def _only_looks_linear(name: str, module: Any) -> bool:
     """Some subclasses return more than one product. Other layers are never called: their owner reads their weight."""
-    odd = type(module).__name__.endswith(("Router", "GroupedLinear")) or name.endswith(
-        (".dt_proj", ".router.classifier")
-    )
+    odd = type(module).__name__.endswith(("Router", "GroupedLinear")) or name.endswith(".router.classifier")
     return odd and isinstance(module, torch.nn.Linear)
 
 
@@ -125,8 +123,9 @@ def check_layers(model: Any) -> None:
             raise InputError(f"Of peft's methods, rlkit trains plain LoRA only, and {name} has a {kind}.")
 
 
-def _mamba_outputs(model: Any) -> list[str]:
-    return [f"{name}.out_proj" for name, module in model.named_modules() if {"A_log", "D"} <= module._parameters.keys()]
+def _read_by_mamba(model: Any) -> list[str]:
+    mixers = [name for name, module in model.named_modules() if {"A_log", "D"} <= module._parameters.keys()]
+    return [f"{name}.{layer}" for name in mixers for layer in ("out_proj", "dt_proj")]
 
 
 def _check_method(config: Any) -> None:
