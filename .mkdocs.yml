@@ -44,6 +44,7 @@ nav:
       - envs.md
       - tools.md
       - tool-use.md
+      - agents.md
       - other-envs.md
       - endpoint.md
       - vision.md
