@@ -23,7 +23,7 @@ class LocalEngine(Engine):
     Args:
         policy: The engine keeps a copy of its trained weights, and renews it when the policy's version has changed.
         memory_budget: Bytes for keys and values; a quarter of the device's memory by default. Requests that do
-            not fit wait for others to finish.
+            not fit wait for others to finish, and running ones may pause for them.
         max_rows: The most rows to decode at once; 256 on a CPU and 1,024 on a GPU by default.
         routing_replay: Report the experts that a mixture chose, so that the learner uses the same.
     """

@@ -110,13 +110,14 @@ class SlotAttention:
         # Layers of one shape share these.
         self._biases: dict[tuple[int | None, ...], Tensor] = {}
         self._bags: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
-        self._spans: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
+        self._spans: dict[tuple[int | None, ...], tuple[Tensor, Tensor, Tensor]] = {}
 
     def __call__(self, q: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
         """``q`` is ``[slots, kv heads, rows per slot * queries per kv head, D]``. Returns it attended, and the LSE."""
         k, v = (self._used[name] for name in layer.names)
         fused = layer.softcap is None and k.shape == v.shape
-        if fused and not layer.is_local and kernels.has_nvidia_flash(q.device, q.dtype, q.shape[3]):
+        same_keys = not layer.is_local or self.positions.shape[1] == 1
+        if fused and same_keys and kernels.has_nvidia_flash(q.device, q.dtype, q.shape[3]):
             return self._flash_cuda(q, layer)
         if (kind := (q.shape[2], layer.window, layer.chunk)) not in self._biases:
             self._biases[kind] = self._bias(q.shape[2], layer)
@@ -149,14 +150,16 @@ class SlotAttention:
         return out.view(slots, heads, queries, -1), lse
 
     def _flash_cuda(self, q: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
-        """Each head of each slot is one sequence of the store's whole width, of which only the keys in use are read."""
+        """Each head of each slot is one sequence in the whole store, of which only the keys in view are read."""
         slots, heads, queries, size = q.shape
         k, v = (self._stored[name][:slots] for name in layer.names)
-        if (heads, queries) not in self._spans:
+        if (kind := (heads, queries, layer.window, layer.chunk)) not in self._spans:
             numbers = torch.arange(slots * heads + 1, dtype=torch.int32, device=q.device)
-            used = self.lengths.int().repeat_interleave(heads)
-            self._spans[heads, queries] = numbers * queries, numbers * k.shape[2], used
-        q_starts, k_starts, used = self._spans[heads, queries]
+            hidden = torch.minimum((layer.first_seen(self.positions[:, 0]) - self.starts).clamp(min=0), self.lengths)
+            hidden, used = (x.int().repeat_interleave(heads) for x in (hidden, self.lengths - hidden))
+            self._spans[kind] = numbers * queries, numbers * k.shape[2] + F.pad(hidden, (0, 1)), used
+        q_starts, k_starts, used = self._spans[kind]
         flat = q.reshape(-1, 1, size), k.view(-1, 1, size), v.view(-1, 1, size)
         out, lse = kernels.flash_cuda(*flat, layer.scale, q_starts, k_starts, (queries, self.width), k_used=used)
+        lse = lse.nan_to_num_(torch.nan, posinf=MASKED) if layer.is_local else lse  # Where it sees no key.
         return out.view(q.shape), lse.view(q.shape[:3])
