@@ -148,6 +148,13 @@ class TestOnOneCluster:
         with on_ray(tasks, tiny_policy(), workers=1) as collector:
             assert next(collector)["reward"].tolist() == [5] * 8
 
+    def test_a_mixtures_experts_come_back_with_the_tokens(self):
+        policy = tiny_policy("qwen3_moe")
+        with on_ray(rlkit.Tasks(ROWS), policy, workers=1) as collector:
+            batch = next(collector)
+        assert batch["tokens", "experts"][:, :-1][batch["tokens", "sampled"][:, 1:]].all()
+        torch.testing.assert_close(policy.log_probs(batch), batch["tokens", "engine_log_prob"], atol=1e-4, rtol=0)
+
     def test_an_env_may_use_signals(self, own):
         with on_ray(rlkit.Tasks(ROWS, env=own("Timed")), tiny_policy(), workers=1) as collector:
             assert next(collector)["reward"].tolist() == [1] * 8
