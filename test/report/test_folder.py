@@ -153,3 +153,12 @@ def test_the_last_value_is_the_last_steps_even_if_it_is_not_finite(steps, tmp_pa
     assert [tuple(run["last"]["curves"][name].values()) for name in run["curves"]] == [
         *((steps, steps), (steps - 9, None), (1, None))
     ]
+
+
+def test_a_secret_is_hidden_in_the_rendered_prompt_and_across_tokens(tmp_path):
+    call = {"turn": 1, "input": "<s>The key is swordfish99.", "listed": 3}
+    rollouts = [episode(1, 0, 1, "swordfish99", tokens=["sword", "fish", "99"], calls=[call])]
+    run = read_run(write_run(tmp_path, rollouts=rollouts, config="api_key: swordfish99"), BUDGET)
+    [group] = run["groups"]["training"]
+    assert "sword" not in json.dumps(run) and group["rendered"] == "<s>The key is ***."
+    assert group["episodes"][0]["calls"][0]["output"] == "***"

@@ -66,7 +66,7 @@ function showHeadline(shown) {
     const judged = (run) => ["reward", "loss"].find((key) => run[source].has(key)) === name;
     const own = series.filter((one) => one.runs.some(judged));
     const intervals = own.map((one) => one.runs.length === 1 && one.runs[0].evaluation.get(name)?.low);
-    const interval = source === "evaluation" && intervals.every(Boolean) ? ", with its 95% interval" : "";
+    const interval = source === "evaluation" && intervals.some(Boolean) ? ", with its 95% interval" : "";
     return metricChart({ ...shown, series: own }, source, name, `${title} ${name}${interval}`);
   };
   const accuracies = unique(runs.flatMap((run) => [...run.evaluation.keys()]))
