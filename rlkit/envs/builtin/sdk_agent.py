@@ -20,7 +20,7 @@ def multiply(arguments: str) -> str:
     return "Error: give the integers a and b."
 
 
-def example(question: str, a: int, b: int) -> list[dict[str, Any]]:
+def example(question: str, a: int, b: int) -> Any:
     function = {"name": "multiply", "arguments": json.dumps({"a": a, "b": b})}
     return [
         {"role": "user", "content": question.format(a, b)},
@@ -32,7 +32,7 @@ def example(question: str, a: int, b: int) -> list[dict[str, Any]]:
 
 def solve(task: Any, endpoint: Any) -> None:
     """Run the model's tool calls until it answers. The task's reward function scores that answer."""
-    messages = [*example("What is {} times {}?", 12, 34), *example("Multiply {} by {}.", 567, 89), *task.prompt]
+    messages = example("What is {} times {}?", 12, 34) + example("Multiply {} by {}.", 567, 89) + task.prompt
     with openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
         while True:
             reply: Any = client.chat.completions.create(model=endpoint.model, messages=messages, tools=TOOLS)

@@ -75,9 +75,9 @@ class AgentEpisode:
     async def run(self) -> None:
         """Run the agent to its end, and put its rewards in the trace."""
         trace, settings, task = self.trace, self.session.settings, self.trace.task.copy()
-        assert task.agent is not None
         if task.prompt is not None:
             task = replace(task, prompt=with_data_urls(as_messages(task.prompt, task.system_prompt)))
+        assert task.agent is not None
         solve = functools.partial(task.agent, task, self.endpoint("", True))
         self._call = background.Supervised(solve, settings.env_timeout)
         self._call.add_done_callback(lambda _: self.host.post(trace.episode, bool))  # type: ignore[arg-type]
