@@ -19,6 +19,7 @@ FAMILIES = [
     "qwen3_moe",
     "qwen3_5_text",
     "nemotron_h",
+    "lfm3",
     "gpt_oss",
     "gemma4_text",
     "llama4_text",

@@ -10,6 +10,7 @@ When the windows are full, they are folded into a base for each row.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -173,7 +174,7 @@ class StateSlots:
             scores = x @ keys[:, :, :, :width].mT * weights.mT
         else:
             scores = x @ (keys[:, :, :, :width] * weights).mT
-        read = self._read_base(name, x * decay(now)).add_(scores @ writes[:, :, :, :width])
+        read = self._read_base(name, x * decay(now)).add_(_mix_rows(scores, writes))
         u = (v - read[:, :, :, 1:] if work.delta else v.float()) * beta
         keys.index_copy_(3, column, k)
         writes.index_copy_(3, column, u)
@@ -185,7 +186,7 @@ class StateSlots:
         """``x`` is ``[rows, groups, heads of a group, readers, K]``. The rows of a base read it in one product."""
         bases = self._data[name, "base"]
         if self._grid is None:
-            return x @ bases[: len(x)]
+            return _mix_rows(x, bases[: len(x)])
         grid, cells = self._grid
         read = x[grid].movedim(1, 3).flatten(3, 4) @ bases[: len(grid)]
         return read.unflatten(3, (grid.shape[1], -1))[cells[0], :, :, cells[1]]
@@ -222,3 +223,18 @@ class StateSlots:
     def _ring(self, name: Name, time: int) -> list[int]:
         """Where a convolution's inputs before ``time`` are."""
         return [moment % self._sizes[name, "inputs"][0] for moment in range(time - self.shapes[name].state[0], time)]
+
+
+def _mix_rows(weights: Tensor, matrices: Tensor) -> Tensor:
+    """``weights @`` the first rows of ``matrices``. For so few sums, a CPU's ``embedding_bag`` is twice as fast."""
+    *_, readers, width = weights.shape
+    if not (weights.is_cpu and width):
+        return weights @ matrices[..., :width, :]
+    bags = _bags(weights.shape[:3].numel(), matrices.shape[3], readers, width)
+    sums = F.embedding_bag(bags, matrices.flatten(0, 3), mode="sum", per_sample_weights=weights.flatten(0, 3))
+    return sums.view(*weights.shape[:4], -1)
+
+
+@functools.lru_cache(maxsize=2)
+def _bags(matrices: int, rows: int, readers: int, width: int) -> Tensor:
+    return torch.arange(matrices).repeat_interleave(readers)[:, None] * rows + torch.arange(width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -67,6 +68,8 @@ def default_token_budget(backbone: Backbone, batch: TensorDict, trunks: bool) ->
         width = max((w.shape[1] * w.shape[2] // hidden for w in stacks), default=0)
         per_layer += backbone.routers.k * (2 * hidden + 3 * width) * backbone.dtype.itemsize
     layers = config.num_hidden_layers
+    if backbone.cache_shape:  # A scan keeps a state in fp32 for each chunk of tokens, and as much again of its inputs.
+        per_layer += sum(math.prod(shape.state) for shape in backbone.cache_shape.states.values()) // (8 * layers)
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
     per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers
     enough = 2048 // backbone.dtype.itemsize if body.device.type == "cpu" else 32768

@@ -5,7 +5,10 @@ All is tried in float32, whatever the model is stored in: bfloat16's rounding is
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -51,7 +54,8 @@ def why_no_tree(body: Any, model: Any) -> str | None:
         if max(missing.values()) > 0:  # Untrained, such a layer can change too little for a comparison to show.
             return "it has convolutions or scans of its own form"
         plain = with_short_limits(in_float32(model, body, _attn_implementation_internal="eager"))
-        expected = plain(input_ids=torch.tensor(ROWS, device=body.device), use_cache=False)[0]
+        with _without_kernel_advice() if got.is_cpu else contextlib.nullcontext():
+            expected = plain(input_ids=torch.tensor(ROWS, device=body.device), use_cache=False)[0]
     except NotImplementedError as error:
         return str(error)
     except FAILURES as error:
@@ -124,6 +128,17 @@ def find_head(model: Any) -> Head | None:
     if len(seen) == 3 and close(seen["input"], seen["hidden"]):
         return head if close(head.finish(seen["products"]), logits) else None
     return None
+
+
+@contextlib.contextmanager
+def _without_kernel_advice() -> Iterator[None]:
+    """``transformers`` warns once that its own scan is slow without a GPU's packages. The fast path does not run it."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
 
 
 def _layers_with_a_state(body: Any) -> dict[type, int]:
