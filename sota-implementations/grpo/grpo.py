@@ -63,8 +63,10 @@ def make_collector(config: Config, tasks: rlkit.tasks.TaskSource, policy: rlkit.
     """An engine samples tokens. A collector plays episodes on it, scores them, and yields them as batches."""
     if config.ray_workers:  # Each worker makes an engine of its own.
         return rlkit.RayCollector(tasks, policy, **config.collector_settings())
-    local = config.engine == "local"  # The others are VLLMEngine, VLLMServerEngine and SGLangServerEngine.
-    engine = rlkit.LocalEngine(policy, config.memory_budget) if local else config.build_engine(policy)
+    if config.engine == "local":
+        engine = rlkit.LocalEngine(policy, config.memory_budget, routing_replay=config.routing_replay)
+    else:  # VLLMEngine, VLLMServerEngine or SGLangServerEngine.
+        engine = config.build_engine(policy)
     if config.max_staleness:  # It samples while the learner works.
         return rlkit.AsyncCollector(tasks, engine, **config.collector_settings())
     return rlkit.Collector(tasks, engine, **config.collector_settings())

@@ -169,3 +169,12 @@ def test_a_flag_that_cannot_apply_is_an_error(words, message):
 def test_distilling_the_whole_distribution_lowers_the_kl(train, teacher, flags):
     steps = train("distill", f"--teacher_model {teacher} {flags}", reward=False, steps=8)
     assert steps[-1]["kl"] < 0.7 * steps[0]["kl"]
+
+
+@pytest.mark.parametrize("replay", ["true", "false"])
+def test_routing_replay_decides_whether_the_learner_gets_the_experts(replay, train, tmp_path, monkeypatch):
+    tiny_policy("qwen3_moe").save_pretrained(tmp_path / "mixture")
+    step, seen = rlkit.Learner.step, []
+    monkeypatch.setattr(rlkit.Learner, "step", lambda self, batch: seen.append(batch) or step(self, batch))
+    train("grpo", f"--model {tmp_path}/mixture --routing_replay {replay}")
+    assert {batch.get(("tokens", "experts"), None) is not None for batch in seen} == {replay == "true"}
