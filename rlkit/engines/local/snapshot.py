@@ -68,7 +68,7 @@ class Snapshot:
             fuse(module, self.dtype, decoding=True)
         for joined in self._joined:
             joined.install()
-        self.body = body_of(self.model) if fast else None
+        self.body: Any = body_of(self.model) if fast else None
         self._packed_experts = {module for module in modules if packs and experts.is_grouped(module)}
 
     @torch.no_grad()

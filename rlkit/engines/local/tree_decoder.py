@@ -173,7 +173,7 @@ class TreeDecoder:
                 break
             demand, sizes, prefix = grown, fitting, current.setdefault(key, _Prefix(context[:split], version))
             history = prefix, context[split:].tobytes(), tuple(drawn), request.prompt[-1] if drawn else None
-            admitted.append(_Row(self._paused.pop(request, None) or Stream(request), context, prefix, history))
+            admitted.append(_Row(self._paused.pop(request) if stream else Stream(request), context, prefix, history))
         for row in admitted:
             del waiting[row.stream.request]
         if admitted:
@@ -335,7 +335,7 @@ class TreeDecoder:
             table[3, slots] = line * grid.shape[1] + np.arange(len(slots))
         padded = torch.nn.functional.pad(settings[:4], (0, table.shape[1] - settings.shape[1]), value=1.0)
         pages = self.rows.layout(table.shape[1], longest, every_page=self.uses_graphs)
-        return Inputs(*map(torch.from_numpy, (table, grid, lengths)), padded, *pages)
+        return Inputs(torch.from_numpy(table), torch.from_numpy(grid), torch.from_numpy(lengths), padded, *pages)
 
     def _copies(self, inputs: Inputs) -> Copies | None:
         """Add the token that each row is about to read to its history. ``None`` if too few rows are alike to gain."""

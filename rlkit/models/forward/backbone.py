@@ -26,6 +26,7 @@ from rlkit.models.forward.probe import cache_shape, why_no_tree
 from rlkit.models.forward.recurrence import Recurrence
 from rlkit.models.forward.routing import Routers, find_routers, replay_on_tree, replay_padded
 from rlkit.models.forward.tree import Ids, PrefixTree
+from rlkit.models.forward.tree_attention import TreeAttention
 from rlkit.models.forward.tree_recurrence import TreeRecurrence
 from rlkit.models.forward.trunk import Trunk
 from rlkit.models.vision.plain import plain_arguments
@@ -161,7 +162,7 @@ class Backbone:
     ) -> tuple[list[Tensor], list[Any], Ids]:
         adapt = functools.partial(fuse, dtype=self.dtype, accumulating=self.accumulating)
 
-        def run(tree: PrefixTree, wrap: Callable[[Attention], Attention], recurrence: Recurrence) -> Any:
+        def run(tree: PrefixTree, wrap: Callable[[TreeAttention], Attention], recurrence: Recurrence) -> Any:
             # A twin for each tree: activation checkpointing runs its routers again, later.
             model = self.weights.trainable_view(self.body, adapt, _attn_implementation_internal=IMPLEMENTATION)
             replay_on_tree(model, routers, inputs, tree)

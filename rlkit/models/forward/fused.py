@@ -42,7 +42,7 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
     elif forward := with_recurrence(module) or with_paths(module) or with_fast_rotary(module):
         module.forward = forward
     elif accumulating and _is_plain_table(module) and operations.can_add_in_place(weights.get("weight")):
-        module.__class__ = _on_table(type(module))
+        module.__class__ = _on_table(module.__class__)
     elif type(module).__name__.endswith("RotaryEmbedding") and dtype != torch.float32 and not decoding:
         # Its tables take the format of its first argument. In fp32, they would promote queries and keys.
         tables = module.forward

@@ -137,7 +137,9 @@ def _d_products(
 
 def _slope(logits: Tensor, factor: Tensor, scale: float, softcap: float | None) -> Tensor:
     """d tempered logit / d product, where ``factor`` is 1 / temperature."""
-    return factor * scale if softcap is None else factor * scale * (1 - (logits / softcap).square())
+    if softcap is None:
+        return factor * scale
+    return torch.addcmul(logits.new_ones(()), logits, logits, value=-(softcap**-2)).mul_(factor * scale)
 
 
 class _Score(torch.autograd.Function):

@@ -76,9 +76,10 @@ class ByPath(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, sinks, out, *lses), layer = ctx.saved_tensors, ctx.layer
+        calls: list[Call] = ctx.calls
         grad, dq = grad.contiguous(), torch.empty_like(q)
         dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))  # A shared key has many gradients.
-        for (queries, nodes, spans), lse in zip(ctx.calls, lses, strict=True):
+        for (queries, nodes, spans), lse in zip(calls, lses, strict=True):
             parts = grad[queries], q[queries], k.index_select(0, nodes), v.index_select(0, nodes), out[queries], lse
             dq[queries], k_share, v_share = kernels.flash_cuda_backward(*parts, layer.scale, *spans, layer.window)
             dk.index_add_(0, nodes, k_share.float())

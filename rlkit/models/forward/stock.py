@@ -46,7 +46,8 @@ def rms_norm(module: nn.Module) -> Norm | GatedNorm | None:
     if weights.keys() - {"weight"} or any(weight.ndim != 1 for weight in weights.values()):
         return None
     settings = tuple((name, x) for name, x in own.items() if isinstance(x, int | float | str | tuple | None))
-    return _rms_norm(type(module), settings, tuple(module._parameters), len(weights["weight"]) if weights else 0)
+    kind: Any = type(module)
+    return _rms_norm(kind, settings, tuple(module._parameters), len(weights["weight"]) if weights else 0)
 
 
 @functools.cache
