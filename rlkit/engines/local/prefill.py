@@ -33,7 +33,7 @@ def prefill(
     matches = [cache.match(prompt) for prompt in prompts]
     tree = PrefixTree(prompts, [known for _, known in matches])
     new = torch.empty(len(tree.tokens), shape.numbers, dtype=snapshot.dtype, device=device)
-    recurrence = TreeRecurrence(tree, [entry and entry.state for entry, _ in matches], keeps_ends=True)
+    recurrence = TreeRecurrence(tree, [entry.state if entry else None for entry, _ in matches], keeps_ends=True)
     if len(tree.tokens):
         attention = tree_attention(tree, device, snapshot.dtype, snapshot.body, inputs, encoded)
         known = [piece for run in tree.runs for piece in _cached(matches[run.row][0], run.shared, run.known)]

@@ -27,6 +27,13 @@ def bucket(size: int) -> int:
     return power * 3 // 4 if power >= 4 and size <= power * 3 // 4 else power
 
 
+def moves(wanted: list[bool]) -> list[tuple[int, int]]:
+    """Pairs of a freed slot and the later one that fills it, so that the wanted slots become the first ones."""
+    count = sum(wanted)
+    holes = [slot for slot in range(count) if not wanted[slot]]
+    return list(zip(holes, (slot for slot in range(count, len(wanted)) if wanted[slot]), strict=True))
+
+
 class Slots(Generic[Owner]):
     """The slots in use are always the first ones.
 
@@ -83,13 +90,11 @@ class Slots(Generic[Owner]):
 
     def keep(self, wanted: list[bool], width: int) -> None:
         """Free the other slots, and fill the holes with the last owners' first ``width`` tokens."""
-        count = sum(wanted)
-        holes = [slot for slot in range(count) if not wanted[slot]]
-        for hole, last in zip(holes, (slot for slot in range(count, len(wanted)) if wanted[slot]), strict=True):
+        for hole, last in moves(wanted):
             for group in self.groups:
                 group[:, hole, :, :width] = group[:, last, :, :width]
             self.owners[hole] = self.owners[last]
-        del self.owners[count:]
+        del self.owners[sum(wanted) :]
 
 
 class SlotAttention:

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlkit.engines.local.slots import moves
 from rlkit.models.forward.cache_shape import ConvolutionShape, Name, ScanShape
 from rlkit.models.forward.recurrence import Convolution, Scan, State
 from rlkit.models.forward.recurrent_operations import decay, inverse_length
@@ -59,8 +60,10 @@ class StateSlots:
         self._data = {key: torch.empty(0, *size, device=device) for key, size in self._sizes.items()}
         self._lines: list[int] = []
         """The base of each row. While rows share bases, it is not the row's own slot."""
-        self._added: dict[int, tuple[int, State | None]] | None = {}
-        """The bases so far, by the identity of their states. ``None`` once each row has its own."""
+        self._shared = 0
+        """How many bases the rows share; 0 once each has its own."""
+        self._joining: dict[int, tuple[int, State | None]] | None = None
+        """Until the first step, the base of each state, by its identity."""
         self._grid: tuple[Tensor, Tensor] | None = None
         self._time = self._column = 0
         self._clock = torch.zeros(2, 1, dtype=torch.int64, device=device)
@@ -80,13 +83,14 @@ class StateSlots:
         if not self.shapes:
             return
         if not self._lines:
-            self._added, self._time, self._column = None if self._is_static else {}, 0, 0
-        elif self._column:
+            self._joining, self._shared, self._time, self._column = None if self._is_static else {}, 0, 0, 0
+        elif self._joining is None:
             self._unshare()
         slot = line = len(self._lines)
-        is_new = self._added is None or id(state) not in self._added
-        if self._added is not None:
-            line, _ = self._added.setdefault(id(state), (len(self._added), state))
+        is_new = id(state) not in (self._joining or ())
+        if self._joining is not None:
+            line, _ = self._joining.setdefault(id(state), (self._shared, state))
+            self._shared = len(self._joining)
         self._lines.append(line)
         self._grid = None
         for (name, part), data in self._data.items():
@@ -103,15 +107,13 @@ class StateSlots:
         """As ``Slots.keep``."""
         if not self.shapes:
             return
-        count = sum(wanted)
-        holes = [slot for slot in range(count) if not wanted[slot]]
-        for hole, last in zip(holes, (slot for slot in range(count, len(wanted)) if wanted[slot]), strict=True):
+        for hole, last in moves(wanted):
             for (_, part), data in self._data.items():
-                if part != "base" or self._added is None:
+                if part != "base" or not self._shared:
                     data[hole] = data[last]
-            if self._added is not None:
+            if self._shared:
                 self._lines[hole] = self._lines[last]
-        del self._lines[count:]
+        del self._lines[sum(wanted) :]
         self._grid = None
 
     def state(self, slot: int, back: int) -> State:
@@ -129,16 +131,16 @@ class StateSlots:
         """Make room for so many steps. Call ``advance`` after each."""
         if not self.shapes:
             return
-        if self._column + steps > (self._window if self._added is not None else min(self._window, _SHORT_WINDOW)):
+        self._joining = None
+        if self._column + steps > (self._window if self._shared else min(self._window, _SHORT_WINDOW)):
             self._unshare()
             rows = slice(len(self._lines))
             for (name, part), data in self._data.items():
                 if part == "base":
                     self._fold(name, data[rows], rows, self._column)
             self._column = 0
-        elif self._added is not None and self._grid is None:
-            self._added = dict.fromkeys(self._added, (0, None))  # No more rows will join them.
-            self._arrange(len(self._added))
+        elif self._shared and self._grid is None:
+            self._arrange(self._shared)
         self._clock.copy_(torch.tensor([[self._time], [self._column]]))
 
     def advance(self) -> None:
@@ -206,11 +208,11 @@ class StateSlots:
             self._grid = torch.tensor(grid, device=self.device), torch.tensor(cells, device=self.device).T
 
     def _unshare(self) -> None:
-        if self._added is not None:
+        if self._shared:
             for (_, part), data in self._data.items():
                 if part == "base":
                     data[: len(self._lines)] = data[self._lines]
-            self._lines, self._added, self._grid = list(range(len(self._lines))), None, None
+            self._lines, self._shared, self._joining, self._grid = list(range(len(self._lines))), 0, None, None
 
     def _fold(self, name: Name, bases: Tensor, rows: slice, columns: int) -> Tensor:
         """Add the first ``columns`` of the rows' windows to ``bases``, in place."""

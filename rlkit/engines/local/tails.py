@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.engines.local.slots import SlotAttention, Slots
+from rlkit.engines.local.slots import SlotAttention, Slots, moves
 from rlkit.models.forward.attention import Layer
 from rlkit.models.forward.cache_shape import CacheShape, Name
 
@@ -82,9 +82,9 @@ class Tails(Generic[Row]):
         self._counts = {row: self._counts[row] for row, stays in zip(self.owners, wanted, strict=True) if stays}
         longest = max((row.tail for row in self._counts), default=0)
         self.pages.keep([row in self._counts for row, _ in self.pages.owners], longest)
-        count = sum(wanted)
-        last = (row for row in self.owners[count:] if row in self._counts)
-        self.owners = [row if row in self._counts else next(last) for row in self.owners[:count]]
+        for hole, last in moves(wanted):
+            self.owners[hole] = self.owners[last]
+        del self.owners[sum(wanted) :]
 
     def layout(self, rows: int, longest: int, every_page: bool) -> tuple[Tensor, Tensor]:
         """Where the pages are. Rows past the real ones get a free page each.

@@ -147,8 +147,9 @@ class TreeDecoder:
             paused = request in self._paused
             if (request.continues or paused) and row.prefix.version == self._version:
                 tokens = request.input.extended(generation.ids).key[:-1]
+                back = max(row.written - row.tail, 0)
                 # An aborted row may have been interrupted within a step.
-                state = self.states.state(slot, row.written - row.tail) if generation.stop_reason or paused else None
+                state = self.states.state(slot, back) if generation.stop_reason or paused else None
                 self.cache.add(Entry(tokens, (row.prefix.content, self.rows.content(row)), state))
         self.states.keep(wanted := [row not in leaving for row in self.rows.owners])
         self.rows.keep(wanted)

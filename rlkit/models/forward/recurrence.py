@@ -74,7 +74,7 @@ class Scan(NamedTuple):
 
     @property
     def shape(self) -> ScanShape:
-        return ScanShape(*self.k.shape[1:], *self.v.shape[1:], self.g.shape[2])
+        return ScanShape._make((*self.k.shape[1:], *self.v.shape[1:], self.g.shape[2]))
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -114,7 +114,7 @@ def _with_recurrence(forward: Any) -> Any:
 
 def _hand_over(part: str, work: Convolution | Scan, options: dict[str, Any]) -> Tensor:
     if "rlkit_recurrence" not in options:
-        raise NotImplementedError("its layers with a state take no keyword arguments")
+        raise NotImplementedError("its layers with a state do not pass on their arguments")
     with torch.autocast(work[0].device.type, enabled=False):
         return options["rlkit_recurrence"]((options["rlkit_layer"], part), work)[None]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlkit.models.forward import recurrent_operations as operations
@@ -29,9 +30,9 @@ class _Segment(NamedTuple):
 
 
 class _Wave(NamedTuple):
-    """A batch of ``count`` stretches, padded to ``length``. ``ends`` pairs the rows that end here with a stretch."""
+    """A batch of ``stretches``, padded to ``length``. ``ends`` pairs the rows that end here with a stretch."""
 
-    count: int  # type: ignore[assignment]
+    stretches: int
     length: int
     parents: Tensor | None
     ends: list[tuple[int, int]]
@@ -93,7 +94,7 @@ class TreeRecurrence:
     def _start(self, name: Name, shape: Sequence[int]) -> Tensor:
         return torch.stack([start[name] if start else torch.zeros(shape, device=self.device) for start in self._starts])
 
-    def _tensor(self, array: Ids | list[int]) -> Tensor:
+    def _tensor(self, array: ArrayLike) -> Tensor:
         return torch.as_tensor(array).to(self.device)
 
     def _convolve(self, name: Name, work: Convolution) -> Tensor:
@@ -139,12 +140,14 @@ class TreeRecurrence:
         work = work._replace(
             g=work.g * real[:, None, None], beta=work.beta * real[:, None]
         )  # So padding writes nothing.
-        parts = zip(*(x.split([wave.count * wave.length for wave in waves]) for x in work.tensors), strict=True)
+        parts = zip(*(x.split([wave.stretches * wave.length for wave in waves]) for x in work.tensors), strict=True)
         state, outputs = self._start(name, work.shape.state) if any(self._starts) else None, []
         for wave, part in zip(waves, parts, strict=True):
             if state is not None and wave.parents is not None:
-                state = state.index_select(0, wave.parents) if len(state) > 1 else state.expand(wave.count, -1, -1, -1)
-            q, k, v, g, beta = (x.unflatten(0, (wave.count, -1)) for x in part)
+                state = (
+                    state.index_select(0, wave.parents) if len(state) > 1 else state.expand(wave.stretches, -1, -1, -1)
+                )
+            q, k, v, g, beta = (x.unflatten(0, (wave.stretches, -1)) for x in part)
             if stock:
                 out, state = work.stock(q, k, v, g, beta, state)
             else:
