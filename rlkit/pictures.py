@@ -175,7 +175,7 @@ def path_of(value: Any) -> str | None:
     """The path or URL by which a picture is given, if it is not given itself."""
     source = _source(value)
     is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not source.startswith("data:"))
-    return os.fspath(source) if is_path else None
+    return os.fspath(source).strip() if is_path else None
 
 
 def _source(value: Any) -> Any:

@@ -51,6 +51,14 @@ def names_pictures(cell: Any, folder: str) -> bool:
     return cell is not None and not isinstance(cell, int | float)
 
 
+def looks_like_pictures(cell: Any) -> bool:
+    """For a column of any name: whether it has a picture, or the name of a picture's file."""
+    cell = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(cell, str):
+        return len(cell) < 300 and " " not in cell and cell.lower().endswith((".png", ".jpg", ".jpeg", ".webp"))
+    return isinstance(cell.get("bytes") if isinstance(cell, dict) else cell, Image.Image | Picture | StoredPicture)
+
+
 def read_cell(cell: Any, read: Read) -> Picture | list[Picture] | None:
     """A cell of a picture column, which has one, several or none."""
     if isinstance(cell, str):
@@ -64,7 +72,7 @@ def read_inside(value: Any, read: Read) -> Any:
     """Any other cell, with a ``Picture`` for each PIL image, cell of ``datasets``, and picture of a conversation."""
     if isinstance(value, list):
         if is_conversation(value):
-            return [_read_message(message, read) for message in value]
+            return [_read_message(message, read) for message in value] if has_pictures(value) else value
         return [read_inside(item, read) for item in value]
     if isinstance(value, dict):
         data = value.get("bytes") if value.keys() == {"bytes", "path"} else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,10 +16,12 @@ from rlkit.rewards.reward import STANDARD_ARGUMENTS, RewardFunction
 from rlkit.rewards.rubric import Rubric
 from rlkit.tasks.columns import ANSWER_COLUMNS
 from rlkit.tasks.fields import Fields
-from rlkit.tasks.row_pictures import pictures_of, placed, read_inside, reader
+from rlkit.tasks.row_pictures import looks_like_pictures, pictures_of, placed, read_inside, reader
 from rlkit.tasks.rows import Row, Rows
 from rlkit.tasks.sources import Source, read_rows
 from rlkit.tasks.task import Task
+
+logger = logging.getLogger(__name__)
 
 
 class Tasks:
@@ -73,6 +76,7 @@ class Tasks:
         self.set_rewards(rewards)
         for index, row in enumerate(self.rows if isinstance(self.rows, Rows) else [self.rows[0]]):
             self._check(index, row)
+        self._warn_of_unseen_pictures()
 
     def set_agent(self, agent: Callable[..., Any]) -> None:
         """Have an agent play the episodes, in the place of any env."""
@@ -186,6 +190,16 @@ class Tasks:
             raise self._at(index, error) from None
         if self._fields.picture_columns or (isinstance(prompt, list) and has_pictures(prompt)):
             self._task(index, index, values, decode=False)
+
+    def _warn_of_unseen_pictures(self) -> None:
+        """A model that is asked about a picture which it never sees learns to guess, and nothing else would tell."""
+        if self._fields.picture_columns or self.env is not None or self.agent is not None:
+            return
+        used = {*self._columns, self.prompt_column, *(self.rubric.arguments if self.rubric else ())}
+        for name, cell in self.rows[0].items():
+            if name not in used and looks_like_pictures(cell):
+                advice = f"To show them, pass --columns '{{{name}: image}}'."
+                logger.warning('%s: the model does not see the pictures of "%s". %s', self.rows.name, name, advice)
 
     def _at(self, index: int, error: InputError) -> InputError:
         return InputError(f"{self.rows.origin(index)}: {error} Mend or remove the row.")

@@ -10,6 +10,7 @@ from published import TEMPLATES, published_tokenizer
 from tiny import tiny_tokenizer
 from tiny_vision import noise, tiny_vision_model
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoProcessor
 
 from rlkit import InputError, Picture
 from rlkit.chat import Processor, Renderer, pictures_in
@@ -149,3 +150,14 @@ def test_a_picture_is_processed_once_while_the_bounded_cache_holds_it(monkeypatc
     for i, picture in enumerate([A, B, A, B, TALL, A]):
         renderer.processor.inputs(renderer.render([user(picture, str(i))]).input)
     assert seen == [A, B, TALL, A]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("max_pixels", "tiles"), [(None, 9), (1024 * 1024, 3), (1000, 1)])
+def test_smolvlms_own_processor(max_pixels, tiles):
+    own = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    processor, wide = Processor(own, max_pixels), noise(0, 90, 30)
+    read = Renderer(processor).render([user("Before\n", wide, "\nafter.")]).input
+    settings = {"add_generation_prompt": True, "tokenize": True, "processor_kwargs": dict(processor.options)}
+    assert [read.ids] == own.apply_chat_template([user("Before\n", processor.image(wide), "\nafter.")], **settings)
+    assert read.ids.count(processor.placeholder) == 64 * tiles

@@ -48,6 +48,7 @@ BOTH = ["pictures/a.png", "pictures/b.PNG"]
     ("row", "wanted"),
     [
         ({"prompt": "Q", "image": BOTH[0]}, [[A, "Q"]]),
+        ({"prompt": "Q", "image": f" {BOTH[0]} "}, [[A, "Q"]]),
         ({"prompt": "Q", "Images": BOTH}, [[A, B, "Q"]]),
         ({"prompt": "Q", "images": json.dumps(BOTH)}, [[A, B, "Q"]]),
         ({"prompt": "Q", "image": BOTH[0], "images": BOTH[:1]}, [[A, "Q"]]),
@@ -75,6 +76,12 @@ def test_a_column_of_container_names_is_not_pictures():
     for source in (rows, lambda: iter(rows)):
         task = Tasks(source).draw()
         assert (task.prompt, task.row) == ("Fix it.", {"image": "owner/python:3.12"})
+
+
+def test_pictures_under_another_name_are_pointed_out_and_can_be_renamed(jsonl, caplog):
+    path = jsonl({"prompt": "Q", "photo": BOTH[0]})
+    assert Tasks(path, columns={"photo": "image"}).draw().pictures == (A,) and not caplog.text
+    assert not Tasks(path).draw().pictures and "--columns '{photo: image}'" in caplog.text
 
 
 def test_each_shard_has_its_own_folder(tmp_path):
