@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import logging
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
