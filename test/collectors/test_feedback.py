@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 
@@ -130,7 +131,7 @@ def test_a_group_that_was_drawn_twice_trains_but_is_not_summed():
         token_rewards(twice)
 
 
-@pytest.mark.parametrize("kind", [Collector, AsyncCollector])
+@pytest.mark.parametrize("kind", [Collector, functools.partial(AsyncCollector, max_staleness=0)])
 def test_only_a_group_whose_first_rewards_differ_gets_all_its_samples(kind):
     def reward(prompts, completion_ids):
         return [0.0] * len(prompts) if prompts[0] == "flat" else first_token(completion_ids)
