@@ -11,6 +11,7 @@ import itertools
 import json
 import random
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -117,6 +118,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", prompts: int = 4, s
         turns = batch["tokens", "turn"].amax(1).float().mean()
         work = len(batch) / (8 * prompts), float(turns), int(batch["tokens", "sampled"].sum())
         figures[name].append((time.perf_counter() - wall, time.process_time() - cpu, *work))
+        print(name, *(f"{x:.1f}" for x in figures[name][-1]), file=sys.stderr)
 
     print("| side | s | ratio | CPU s | rows an episode | turns | sampled tokens |\n" + "| --- " * 7 + "|")
     medians = {name: [statistics.median(x) for x in zip(*runs, strict=True)] for name, runs in figures.items()}
