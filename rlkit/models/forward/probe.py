@@ -54,7 +54,7 @@ def why_no_tree(body: Any, model: Any) -> str | None:
         if max(missing.values()) > 0:  # Untrained, such a layer can change too little for a comparison to show.
             return "it has convolutions or scans of its own form"
         plain = with_short_limits(in_float32(model, body, _attn_implementation_internal="eager"))
-        with _without_kernel_advice() if got.is_cpu else contextlib.nullcontext():
+        with _without_kernel_advice(body):
             expected = plain(input_ids=torch.tensor(ROWS, device=body.device), use_cache=False)[0]
     except NotImplementedError as error:
         return str(error)
@@ -123,7 +123,8 @@ def find_head(model: Any) -> Head | None:
         seen["hidden"] = body_of(plain)(input_ids=torch.tensor(ROWS[:1], device=model.device), use_cache=False)[0]
     else:
         plain.base_model.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0]))
-    logits = plain(input_ids=torch.tensor(ROWS[:1], device=model.device), use_cache=False).logits
+    with _without_kernel_advice(model):
+        logits = plain(input_ids=torch.tensor(ROWS[:1], device=model.device), use_cache=False).logits
     head = Head.of(model)
     if len(seen) == 3 and close(seen["input"], seen["hidden"]):
         return head if close(head.finish(seen["products"]), logits) else None
@@ -131,10 +132,10 @@ def find_head(model: Any) -> Head | None:
 
 
 @contextlib.contextmanager
-def _without_kernel_advice() -> Iterator[None]:
-    """``transformers`` warns once that its own scan is slow without a GPU's packages. The fast path does not run it."""
+def _without_kernel_advice(model: Any) -> Iterator[None]:
+    """``transformers`` warns once that its scan is slow without some GPU packages. On a CPU, they would not help."""
     logger = logging.getLogger("transformers.integrations.hub_kernels")
-    disabled, logger.disabled = logger.disabled, True
+    disabled, logger.disabled = logger.disabled, logger.disabled or model.device.type == "cpu"
     try:
         yield
     finally:
