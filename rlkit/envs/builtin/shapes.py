@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from PIL import Image, ImageDraw
 from rlkit.pictures import Picture
 from rlkit.rewards.text import replies
 from rlkit.tasks.rows import Row
-from rlkit.tasks.splits import as_tasks, generate
+from rlkit.tasks.splits import TEST_SIZE, generate, is_train
 from rlkit.tasks.tasks import Tasks
 
 _SIZE = 128
@@ -33,18 +34,19 @@ def shapes(split: str = "train", seed: int = 0, *, size: int = 1000, shuffle_pic
     ``shuffle_pictures`` deals the pictures out to other rows, which shows what a model scores without their help.
     """
 
-    def sample(rng: random.Random) -> tuple[Any, Row]:
-        side = rng.choice(list(_CENTRES))
+    def sample(side: str, rng: random.Random) -> tuple[Any, Row]:
         x, y = (centre + rng.randint(-8, 8) for centre in _CENTRES[side])
         shape = x, y, rng.randint(10, 15), rng.choice(_COLOURS), rng.random() < 0.5
         return shape, {"prompt": _QUESTION, "image": shape, "answer": side}
 
-    rows = generate(sample, split, seed, size)
+    # The sides take turns. A batch with more of one would mostly teach the model to prefer that word.
+    by_side = [generate(functools.partial(sample, side), split, seed, size) for side in _CENTRES]
+    rows = [row for four in zip(*by_side, strict=False) for row in four][: size if is_train(split) else TEST_SIZE]
     pictures = [_draw(*row["image"]) for row in rows]
     if shuffle_pictures:
         random.Random(0).shuffle(pictures)
     rows = [row | {"image": picture} for row, picture in zip(rows, pictures, strict=True)]
-    return as_tasks(rows, split, seed, rewards=[right_side])
+    return Tasks(rows, [right_side], shuffle=False, seed=seed if is_train(split) else 0)
 
 
 def _draw(x: int, y: int, radius: int, colour: str, is_round: bool) -> Picture:
