@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ReLUSquaredActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkit.models.forward import experts, kernels, operations
@@ -35,6 +36,8 @@ def fuse(module: Any, dtype: torch.dtype, *, accumulating: bool = False, decodin
             vars(child)["_feeds_a_block"] = True
     elif activation := gate_activation(module):
         module.forward = _gated(children["gate_proj"], children["up_proj"], children["down_proj"], activation, decoding)
+    elif is_like(module, ReLUSquaredActivation) and not decoding:
+        module.forward = operations.SquaredReLU.apply
     elif experts.is_experts(module):
         module.forward = functools.partial(experts.forward, module, dtype, accumulating)
     elif experts.is_llama4_block(module):

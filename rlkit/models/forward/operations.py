@@ -166,6 +166,19 @@ class GatedRMSNorm(torch.autograd.Function):
         return d_x, d_gate, d_weight, None, None
 
 
+class SquaredReLU(torch.autograd.Function):
+    """Keeps only its output, which the next layer keeps anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(out := x.relu().square_())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].sqrt().mul_(grad).mul_(2)
+
+
 def activate(x: Tensor, activation: str) -> Tensor:
     """SiLU, or GELU in its tanh form, without autograd."""
     if activation == "silu":
