@@ -157,6 +157,9 @@ def tiny_vision_model(kind="idefics3", seed=0, auto=tf.AutoModelForImageTextToTe
     if wide:
         parts["text_config"] = parts["text_config"] | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
         parts["vision_config"] = parts["vision_config"] | {"hidden_size": 64, "intermediate_size": 64}
+    if wide and kind == "qwen3_vl":
+        parts["text_config"]["rope_parameters"] |= {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
+        parts["vision_config"]["out_hidden_size"] = 64
     tokenizer = processor.tokenizer
     config = tf.AutoConfig.for_model(kind, **parts | settings)
     config.image_token_id = tokenizer.convert_tokens_to_ids(getattr(tokenizer, "image_token", processor.image_token))

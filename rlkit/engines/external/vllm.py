@@ -77,6 +77,7 @@ class VLLMEngine(ExternalEngine):
         if policy.processor:
             policy.save_preprocessing(self._temporary.name)
             settings |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
+            settings["mm_device_do_normalize"] = False  # Its mean and deviation would stay dummy weights.
             settings |= {
                 "mm_processor_kwargs": policy.processor.options,
                 "limit_mm_per_prompt": {"video": 0, "audio": 0},

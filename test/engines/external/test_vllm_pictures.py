@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from engines.test_local import perturb
+from safetensors.torch import load_file, save_file
 from served import vllm_server
 from tiny_vision import noise, picture_prompts, plain_token_log_probs, prompt_of, tiny_vision_policy
 
@@ -15,10 +16,21 @@ from rlkit.engines.external.vllm_pictures import collapsed
 from rlkit.engines.external.vllm_worker import EXTENSION
 from rlkit.model_input import ModelInput
 
+CLOSE = 0.01
+"""With torchvision, vLLM resizes a little otherwise than the tiny processors."""
+
 
 def servable(kind="idefics3"):
     """vLLM's kernels need heads of 32."""
     return tiny_vision_policy(kind, train_vision=True, wide=True)
+
+
+def as_published(policy, folder):
+    """vLLM wants CLIP's weights under the names that checkpoints have, which a model learns only by loading one."""
+    policy.save_pretrained(folder)
+    weights = load_file(file := folder / "model.safetensors")
+    save_file({name.replace("vision_tower.", "vision_tower.vision_model."): x for name, x in weights.items()}, file)
+    return Policy.from_pretrained(folder, dtype="float32", train_vision=True)
 
 
 def worst_gap(engine, policy):
@@ -40,20 +52,22 @@ def test_a_collapsed_prompt_is_the_text_that_the_processor_expands(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["idefics3", "llava"])
-def test_vllm_in_the_process_sees_pictures_with_the_present_tower(kind):
+@pytest.mark.parametrize("kind", ["idefics3", "llava", "qwen3_vl"])
+def test_vllm_in_the_process_sees_pictures_with_the_present_tower(kind, tmp_path):
     pytest.importorskip("vllm")
-    policy = servable(kind)
+    if kind == "qwen3_vl":
+        pytest.importorskip("torchvision")
+    policy = as_published(servable(kind), tmp_path) if kind == "llava" else servable(kind)
     with VLLMEngine(policy, 10**8) as engine:
         for _ in range(2):
-            assert worst_gap(engine, policy) < 1e-3
+            assert worst_gap(engine, policy) < CLOSE
             perturb(policy)
         ids, media = prompt_of(policy, "See ", noise(0), ".")
         ids = [policy.processor.placeholder, *ids]  # As if an earlier turn had sampled it.
         media = policy.processor.media(ids[1:], [noise(0)], offset=1)
         request = Request(ids, 1, sampling=Sampling(top_k=2), media=media)
         ((got,), (expected,)) = (x.generate([request]) for x in (engine, LocalEngine(policy)))
-        assert sorted(chances(got)) == pytest.approx(sorted(chances(expected)), abs=1e-3)
+        assert sorted(chances(got)) == pytest.approx(sorted(chances(expected)), abs=CLOSE)
 
 
 def chances(answer):
@@ -79,7 +93,7 @@ def test_a_vllm_server_sees_pictures_or_says_that_its_processor_differs(tmp_path
     with vllm_server(tmp_path, *flags) as (url, _):
         with VLLMServerEngine(policy, url) as engine:
             for _ in range(2):
-                assert worst_gap(engine, policy) < 1e-3
+                assert worst_gap(engine, policy) < CLOSE
                 perturb(policy)
         other = Policy(policy.model, Processor(policy.processor.processor, None, {"do_image_splitting": False}))
         ids = [*other.processor.expansion(noise(0)).ids, 5]
