@@ -32,7 +32,8 @@ class DPPOLoss(Reinforce):
     def __init__(
         self, policy: Policy, *, divergence: Literal["tv", "kl"] = "tv", threshold: float | None = None, **settings: Any
     ) -> None:
-        super().__init__(policy, **{"correction": Truncated(20.0)} | settings)
+        settings.setdefault("correction", Truncated(20.0))
+        super().__init__(policy, **settings)
         if divergence not in ("tv", "kl") or not (threshold is None or threshold > 0):
             raise InputError(f'DPPO takes "tv" or "kl" and a threshold above 0, not {divergence!r} and {threshold}.')
         self.divergence, self.threshold = divergence, threshold or {"tv": 0.15, "kl": 0.05}[divergence]

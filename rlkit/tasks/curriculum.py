@@ -40,6 +40,7 @@ class DifficultyCurriculum:
         if getattr(source, "size", None) == 1:
             raise InputError("A curriculum chooses among rows of data, and these tasks have only one.")
         self.source, self.min_probability, self.seed = source, min_probability, seed
+        self._range: list[float] = []
         self._latest: dict[str, Any] = {}
         self._restore({"draws": 0, "offers": 0})
 
@@ -96,7 +97,7 @@ class DifficultyCurriculum:
         self._draws: int = state["draws"]
         self._offers: int = state["offers"]
         self._streaks: dict[str, int] = dict(state.get("streaks", {}))
-        self._range: list[float] = state.get("range", [])
+        self._range = state.get("range", [])
         # By streak; a negative one counts from the end. Until it is measured, a longer streak promises less.
         streaks = [*range(_LONGEST_STREAK + 1), *range(-_LONGEST_STREAK, 0)]
         self._outcomes: list[list[float]] = list(state.get("outcomes", [[2 / 4 ** abs(x), 2.0] for x in streaks]))
