@@ -14,6 +14,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Trackio reads this when it is first imported, which TRL may do before any test of it.
 _TRACKIO_DIR = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 os.environ["TRACKIO_DIR"] = _TRACKIO_DIR.name
+# A Mac's virtual machine reports a GPU that it cannot use.
+torch.backends.mps.is_available = lambda: False
 
 
 def pytest_runtest_setup(item):

@@ -11,17 +11,17 @@ def use_stand_ins(monkeypatch):
     """Returns a list that gets the count of keys in each forward call."""
     calls = []
 
-    def forward(q, k, *args, **options):
+    def counted(q, k, *args, **options):
         calls.append(len(k))
-        return _forward(q, k, *args, **options)
+        return forward(q, k, *args, **options)
 
     monkeypatch.setattr(kernels, "has_flash_cuda", lambda device, dtype, size: size % 8 == 0)
-    monkeypatch.setattr(kernels, "flash_cuda", forward)
-    monkeypatch.setattr(kernels, "flash_cuda_backward", _backward)
+    monkeypatch.setattr(kernels, "flash_cuda", counted)
+    monkeypatch.setattr(kernels, "flash_cuda_backward", backward)
     return calls
 
 
-def _forward(q, k, v, scale, q_starts, k_starts, longest, *, causal=False, window=None, k_used=None):
+def forward(q, k, v, scale, q_starts, k_starts, longest, *, causal=False, window=None, k_used=None):
     assert k.shape == v.shape and q_starts.dtype == k_starts.dtype == torch.int32
     assert (q_starts[-1], k_starts[-1]) == (len(q), len(k))
     used = k_starts.diff() if k_used is None else k_used
@@ -39,9 +39,9 @@ def _forward(q, k, v, scale, q_starts, k_starts, longest, *, causal=False, windo
 
 
 @torch.enable_grad()
-def _backward(grad, q, k, v, out, lse, scale, q_starts, k_starts, longest, window):
+def backward(grad, q, k, v, out, lse, scale, q_starts, k_starts, longest, window):
     """As the kernel, it trusts the ``out`` and ``lse`` that it is given."""
     inputs = [x.detach().float().requires_grad_() for x in (q, k, v)]
-    own, own_lse = _forward(*inputs, scale, q_starts, k_starts, longest, causal=True, window=window)
+    own, own_lse = forward(*inputs, scale, q_starts, k_starts, longest, causal=True, window=window)
     shares = ((own_lse - lse).exp().T[:, :, None] * (own - out.detach())).mul(grad).sum()
     return tuple(x.to(q.dtype) for x in torch.autograd.grad(shares, inputs))

@@ -51,11 +51,14 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
         kind = hints[field.name]
         options: dict[str, Any] = {"help": helps.get(field.name, "").replace("%", "%%")}
         if _is_list(kind):
-            kind, options["nargs"] = typing.get_args(kind)[0], "+" if field.metadata.get("positional") else "*"
+            required = field.metadata.get("positional") and field.default_factory is dataclasses.MISSING
+            kind, options["nargs"] = typing.get_args(kind)[0], "+" if required else "*"
         elif kind == str | None:
             kind = _Text()
         if field.metadata.get("positional"):
-            parser.add_argument(field.name, type=kind, **options)
+            parser.add_argument(
+                field.name, type=kind, **options | ({"default": []} if options.get("nargs") == "*" else {})
+            )
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             parser.add_argument(f"--{field.name}", type=kind, default=default, **options)

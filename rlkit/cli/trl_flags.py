@@ -14,7 +14,7 @@ _INSTEAD = {
     "*_batch_size gradient_accumulation_steps": "--prompts_per_step sets the batch, and --token_budget its memory.",
     "steps_per_generation": "Use --mini_batches.",
     "max_seq_length": "Use --max_prompt_length and --max_completion_length or, on stored conversations, --max_length.",
-    "bf16 fp16 torch_dtype": "Use --dtype bfloat16 or float32.",
+    "bf16 fp16 torch_dtype": "Use --dtype bfloat16, float16 or float32.",
     "use_cpu": "Use --device cpu.",
     "attn_implementation use_liger_* packing": "Remove it: rlkit packs rows and chooses its kernels.",
     "gradient_checkpointing_kwargs use_gradient_checkpointing": "--gradient_checkpointing true is all that it takes.",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from rlkit.errors import InputError, RunError
@@ -211,7 +212,10 @@ class Engine(ABC):
         generation = stream.generation
         for token, log_prob in zip(ids, log_probs, strict=True):
             if not math.isfinite(log_prob):
-                raise RunError("The model's logits are not finite. Its weights have diverged: lower the learning rate.")
+                advice = "Its weights have diverged: lower the learning rate."
+                if self.policy.dtype == torch.float16:
+                    advice = "Some models, such as Gemma, overflow float16: try --dtype float32, or a lower rate."
+                raise RunError(f"The model's logits are not finite. {advice}")
             generation.ids.append(token)
             generation.log_probs.append(log_prob)
             generation.versions.append(version)

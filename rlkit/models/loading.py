@@ -74,7 +74,7 @@ def describe(name: str, **options: Any) -> tuple[bool, torch.dtype]:
         else:
             config = AutoConfig.from_pretrained(name, trust_remote_code=bool(options.get("trust_remote_code")), **hub)
             scores, dtypes = "SequenceClassification" in str(config.architectures), {config.dtype}
-    return scores, torch.bfloat16 if dtypes == {torch.bfloat16} else torch.float32
+    return scores, dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 def load_model(

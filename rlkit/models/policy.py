@@ -48,8 +48,8 @@ class Policy(Pretrained):
     Args:
         model: The model, with or without a peft LoRA adapter.
         tokenizer: Needed to collect and to export, not to score text. For pictures, pass the processor in its place.
-        dtype: The format of matrix products: ``"auto"``, ``"float32"`` or ``"bfloat16"``. By default, bfloat16
-            if the model is stored in it, else float32.
+        dtype: The format of matrix products: ``"auto"``, ``"float32"``, ``"bfloat16"`` or ``"float16"``. By
+            default, bfloat16 if the model is stored in it, else float32. float16 needs a ``Learner``'s loss scaling.
 
     Attributes:
         processor: Gives a picture its tokens and tensors; ``None`` if the model takes only text.

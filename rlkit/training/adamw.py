@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from rlkit.distributed import sharding
-from rlkit.errors import InputError, import_extra
+from rlkit.errors import InputError, RunError, import_extra
 
 Optim = Literal["adamw_torch", "adamw_8bit"]
 
@@ -38,3 +38,23 @@ def make_adamw(
             return config | {"optim_bits": 32} if id(group["params"][number]) in embeddings else config
 
     return AdamW8bit(groups, **settings)
+
+
+@torch.no_grad()
+def reserve_moments(optimizer: Any) -> None:
+    """Allocate the state of an optimiser from ``make_adamw`` now, and not in its first step.
+
+    The first batch's passes then meet the memory that all later ones will, while they can still be made smaller.
+    """
+    try:
+        for group_number, group in enumerate(optimizer.param_groups):
+            for number, weight in enumerate(group["params"]):
+                if optimizer.state.get(weight) or not weight.requires_grad:
+                    continue
+                if isinstance(optimizer, torch.optim.AdamW):
+                    moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                    optimizer.state[weight] = {"step": torch.zeros((), device=weight.device)} | moments
+                else:
+                    optimizer.init_state(group, weight, group_number, number)
+    except torch.OutOfMemoryError as error:
+        raise RunError("Adam's moments do not fit in memory. Try --optim adamw_8bit, or --lora_r 16.") from error

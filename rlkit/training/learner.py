@@ -19,11 +19,13 @@ from rlkit.distributed import ranks, sharding
 from rlkit.errors import InputError, RunError
 from rlkit.models.forward.backbone import Backbone
 from rlkit.models.forward.micro_batches import default_token_budget
+from rlkit.models.forward.operations import gradient
 from rlkit.models.forward.passes import for_each_pass
 from rlkit.models.forward.trunk import PartialGradient
 from rlkit.models.saved_names import present_names
 from rlkit.objectives import Objective
-from rlkit.training.adamw import Optim, make_adamw
+from rlkit.training.adamw import Optim, make_adamw, reserve_moments
+from rlkit.training.loss_scale import LossScale
 from rlkit.training.schedule import Schedule
 from rlkit.training.totals import Totals, Values, reduced, total_loss
 
@@ -32,12 +34,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_BAD_UPDATES = 3
+_LEAST_SCALE = 2**-8
 
 
 class Learner:
     """Minimises an objective. The gradient does not depend on how a batch is split into micro-batches.
 
     Under ``torchrun`` it shards the objective's models. Give every rank the same batch: each works on its share.
+    In float16 it scales the loss, and does an update again with half the scale if its gradient overflows.
 
     Args:
         objective: The loss, with its model.
@@ -102,6 +106,7 @@ class Learner:
             optimizer = make_adamw(optim, objective.parameter_groups(), objective, **settings)
         self.optimizer = optimizer
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.loss_scale = LossScale(any(model.backbone.dtype == torch.float16 for model in self._models()))
         self.steps = 0
         self._bad_updates = 0
 
@@ -116,6 +121,8 @@ class Learner:
                 group["lr"] = rate * self.schedule(self.steps)
         values: Values = defaultdict(list)
         if len(batch):
+            if not self._given_optimizer:
+                reserve_moments(self.optimizer)
             # trim gives the objective a shallow copy to write to.
             parts = [self.objective.weigh(trim(part)) for part in self._mini_batches(batch)]
             if len(parts) * self.epochs > 1:
@@ -126,7 +133,7 @@ class Learner:
                     self._update(parts[i], values)
         self.steps += 1
         skipped = values.pop("skipped_updates", [])
-        metrics = reduced(values)
+        metrics = reduced(values) | ({"loss_scale": self.loss_scale.factor} if self.loss_scale.enabled else {})
         return metrics | {"learning_rate": self.optimizer.param_groups[0]["lr"], "skipped_updates": len(skipped)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -140,6 +147,7 @@ class Learner:
             "optim": self._optim,
             "steps": self.steps,
             "bad_updates": self._bad_updates,
+            "loss_scale": self.loss_scale.state_dict(),
             "lowered_budget": self.token_budget if self.token_budget != self._given_budget else None,
         }
 
@@ -164,6 +172,7 @@ class Learner:
             {"state": {i: moments[weight] for i, weight in numbered if moments.get(weight)}, "param_groups": groups}
         )
         self.steps, self._bad_updates = state["steps"], state["bad_updates"]
+        self.loss_scale.load_state_dict(state.get("loss_scale"))
         self.token_budget = min(filter(None, (self._given_budget, state["lowered_budget"])), default=None)
 
     def _models(self) -> list[Any]:
@@ -188,16 +197,10 @@ class Learner:
             return [self.objective.before_updates(part, self.token_budget) for part in parts]
 
     def _update(self, batch: TensorDict, values: Values) -> None:
-        new = self._in_memory(self._accumulate, batch)
+        new, norms = self._gradient(batch)
         finite = bool(new["loss"][0].isfinite())
         for name, weights in self._clipped_together().items():
-            for weight in weights:
-                if weight.grad is None:  # A skipped backward pass must give the update that it would have given.
-                    weight.grad = torch.zeros_like(weight)
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
-            if ranks.joined():
-                sharding.add_over_ranks(gradients)
-            norm = sharding.total_norm(gradients)
+            norm = norms[name]
             finite &= math.isfinite(norm)
             new[f"{name}/grad_norm" if name else "grad_norm"] = [norm.reshape(1).cpu()]
             if self.max_grad_norm is not None and norm > self.max_grad_norm:
@@ -216,6 +219,22 @@ class Learner:
                 f"The loss or the gradient was not finite in {self._bad_updates} updates in a row; they were skipped. "
                 "Check the rewards' scale, or lower the learning rate."
             )
+
+    def _gradient(self, batch: TensorDict) -> tuple[Values, dict[str, Tensor]]:
+        """Fill the weights' ``grad``. Returns the metrics, and the norm of each set of ``_clipped_together``."""
+        scale, before = self.loss_scale, self.loss_scale.state_dict()
+        while True:
+            values, factor = self._in_memory(self._accumulate, batch), scale.factor
+            norms = {name: _finish_gradients(weights, factor) for name, weights in self._clipped_together().items()}
+            if not scale.enabled:
+                return values, norms
+            total = torch.stack([norm.cpu() for norm in norms.values()]).sum()
+            if not total.isfinite() and (factor <= _LEAST_SCALE or not values["loss"][0].isfinite()):
+                scale.load_state_dict(before)  # The scale was not the cause.
+                return values, norms
+            scale.update(total)
+            if total.isfinite():
+                return values, norms
 
     def _clipped_together(self) -> dict[str, list[Tensor]]:
         sets: dict[str, list[Tensor]] = defaultdict(list)
@@ -250,7 +269,7 @@ class Learner:
         def work(rows: Tensor | None, part: TensorDict) -> None:
             output = self.objective(part)
             if torch.is_grad_enabled():
-                (total_loss(output) * (rows is not None)).backward()
+                (total_loss(output) * (self.loss_scale.factor * (rows is not None))).backward()
             if rows is not None:
                 totals.add(output)
             background.run_queued()  # In async runs, the rewards and envs that need this thread.
@@ -261,3 +280,13 @@ class Learner:
             learns = self.objective.learning_rows(batch)
             for_each_pass(work, batch, backbones, self.token_budget, self.objective.pass_unit, learns)
         return totals.values(over_ranks=True)
+
+
+def _finish_gradients(weights: list[Tensor], scale: float) -> Tensor:
+    """Add the gradients over the ranks, take the loss's ``scale`` out of them, and return their norm."""
+    gradients = [gradient(weight) for weight in weights]  # Zeros, where a backward pass was skipped.
+    if ranks.joined():
+        sharding.add_over_ranks(gradients)
+    for grad in gradients if scale != 1 else ():
+        grad.div_(scale)
+    return sharding.total_norm(gradients)

@@ -10,6 +10,7 @@ from flash import use_stand_ins
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from shrunken import shrunken_model
+from simulated import Replayed
 from tiny import VOCABULARY, tiny_model, tiny_policy
 
 from rlkit import LocalEngine, Policy
@@ -46,17 +47,6 @@ def run(engine, asked):
         rows.append(len(decoder.rows.owners) + len(finished))
         assert decoder.rows.nbytes + decoder.prefixes.nbytes <= decoder.capacity * decoder._token_bytes
     return [done[request] for request in asked], paused, rows
-
-
-class Replayed:
-    """Stands in for a CUDA graph: it keeps its first step, with that step's stores and sizes, and its own inputs."""
-
-    def __init__(self, step, inputs, pool):
-        self.step, self.inputs = step, type(inputs)(*(x.clone() for x in inputs))
-        step(self.inputs)
-
-    def __call__(self, _):
-        return self.step(self.inputs)
 
 
 def use_graphs(monkeypatch):

@@ -20,7 +20,7 @@ class Config(SourceConfig):
     """A new or empty folder."""
     merge: bool = False
     """Add a LoRA adapter into its model, and write that whole."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The format of the weights; auto is the one that they are stored in."""
     push_to_hub: str | None = None
     """Also upload the folder to this repository, as owner/name."""

@@ -27,8 +27,8 @@ class SourceConfig:
 class ModelConfig(BaseConfig, SourceConfig):
     model: str = field(default=DEFAULT_MODEL, metadata=PATH)
     """A hub id, or the folder of a model or of a LoRA adapter."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The format of matrix products; auto is bfloat16 where the processor is fast at it."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The format of matrix products; auto is bfloat16 where the processor is fast at it, and float16 on older GPUs."""
     load_in_4bit: bool = False
     """Quantise the model's linear layers, and freeze it. With --lora_r, that is QLoRA."""
     max_pixels: int | None = None

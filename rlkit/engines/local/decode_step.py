@@ -15,6 +15,7 @@ from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
 from rlkit.engines.local.tails import TailAttention
+from rlkit.models.forward import kernels
 from rlkit.models.forward.attention import Attention, Layer, add_sinks, merge
 from rlkit.models.forward.cache_shape import Name
 from rlkit.models.forward.recurrence import Convolution, Recurrence, Scan
@@ -145,12 +146,14 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         stream = _capture_stream(inputs.rows.device)
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with kernels.COMPILING_OR_CAPTURING, torch.cuda.stream(stream):
             step(inputs)  # Libraries set up their workspaces in a first run.
             # Not torch.cuda.graph, which collects garbage and empties the learner's memory cache.
             self._graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-            self._outputs = step(inputs)
-            self._graph.capture_end()
+            try:
+                self._outputs = step(inputs)
+            finally:  # Or the stream would refuse all later work, saving the run included.
+                self._graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
     def __call__(self, _: Inputs) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from rlkit.engines.engine import Request, Stream
 from rlkit.engines.local.cohort import Cohort, Method
-from rlkit.engines.local.sampler import draw, settings_of
+from rlkit.engines.local.sampler import draw, place_of_draws, settings_of
 from rlkit.engines.local.snapshot import Snapshot
 
 
@@ -46,7 +46,8 @@ class PlainDecoder:
         tokens, log_probs = [], []
         if ready:
             settings, cut = settings_of(list(ready.values()), 1)
-            tokens, log_probs = (x.tolist() for x in draw(logits[list(ready)].float(), settings.to(logits.device), cut))
+            settings = settings.to(place_of_draws(logits.device))
+            tokens, log_probs = (x.tolist() for x in draw(logits[list(ready)].float(), settings, cut))
         cohort.append(dict(zip(ready, tokens, strict=True)))
         for stream, token, log_prob in zip(ready.values(), tokens, log_probs, strict=True):
             yield stream, [token], [log_prob]

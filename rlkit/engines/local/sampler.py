@@ -29,25 +29,30 @@ def settings_of(streams: Sequence[Stream], steps: int) -> tuple[Tensor, int]:
     return torch.from_numpy(table.T), cut
 
 
+def place_of_draws(device: torch.device) -> torch.device:
+    """Where ``draw`` takes its settings and gives its results. Apple's GPU has no float64, so the host adds for it."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def draw(logits: Tensor, settings: Tensor, cut: int) -> tuple[Tensor, Tensor]:
-    """One token for each row, and its log-prob. Never waits for a GPU.
+    """One token for each row, and its log-prob. Never waits for a CUDA device.
 
     Args:
         logits: ``[rows, vocabulary]`` in fp32. Overwritten.
-        settings: ``[4, rows]`` in fp64: temperature, top-p, top-k and a uniform number.
+        settings: ``[4, rows]`` in fp64, at ``place_of_draws``: temperature, top-p, top-k and a uniform number.
         cut: How many of the likeliest tokens a top-p or top-k cut has to look at; 0 if no row has one.
     """
-    temperature, top_p, top_k, uniform = settings[:, :, None]
-    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.float().clamp(min=1e-30)).exp_()
+    (temperature, top_p, top_k), uniform = settings[:3, :, None].float().to(logits.device), settings[3, :, None]
+    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.clamp(min=1e-30)).exp_()
     if cut:
         weights *= weights >= least_kept(weights, top_p, top_k, min(cut, weights.shape[1]))
     if weights.shape[1] % _BLOCK:
         weights = F.pad(weights, (0, -weights.shape[1] % _BLOCK))
     # A block first, then a token in it: two short sums in fp64 in the place of one long one.
     blocks = weights.view(len(weights), -1, _BLOCK)
-    sums = blocks.sum(2)
+    sums = blocks.sum(2).to(uniform.device)
     block, rest, total = _invert(sums, uniform)
-    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    inside = blocks.gather(1, block.to(blocks.device)[:, :, None].expand(-1, 1, _BLOCK))[:, 0].to(uniform.device)
     offset, _, _ = _invert(inside, rest)
     log_prob = (inside.gather(1, offset) / total).log()
     return (block * _BLOCK + offset).clamp(max=logits.shape[1] - 1)[:, 0], log_prob[:, 0].float()

@@ -17,7 +17,7 @@ from rlkit.engines.local.decode_step import Copies, Graph, Inputs, Step, decode_
 from rlkit.engines.local.prefill import prefill
 from rlkit.engines.local.prefix_cache import Entry, PrefixCache
 from rlkit.engines.local.room import Demand, Sizes
-from rlkit.engines.local.sampler import settings_of
+from rlkit.engines.local.sampler import place_of_draws, settings_of
 from rlkit.engines.local.slots import Slots, bucket
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
@@ -303,9 +303,9 @@ class TreeDecoder:
             step = graph = self._graph(step, inputs, cut)
             inputs = Inputs(*(static.copy_(new) for static, new in zip(graph.inputs, inputs, strict=True)))
         else:
-            inputs = Inputs(*(tensor.to(device) for tensor in inputs))
+            inputs = Inputs(*(x.to(place_of_draws(device) if x is inputs.settings else device) for x in inputs))
 
-        uniforms, results = settings[3:].to(device), []
+        uniforms, results = settings[3:].to(inputs.settings.device), []
         for uniform in uniforms:
             inputs.settings[3, : len(rows)] = uniform
             token, log_prob = (values[: len(rows)] for values in step(inputs))

@@ -137,6 +137,8 @@ def attend_backward(
 
 def _scores(q: Tensor, k: Tensor, layer: Layer) -> Tensor:
     """``[..., Q, S]`` in fp32, scaled and capped."""
+    if q.dtype == torch.float16:  # The products of Qwen2's queries and keys are beyond its range.
+        q, k = q.float(), k.float()
     exact = q.dtype == torch.float32  # Then the scale can go on the smaller tensor.
     scores = _product(q * layer.scale, k) if exact else _product(q, k).float().mul_(layer.scale)
     return scores if layer.softcap is None else scores.div_(layer.softcap).tanh_().mul_(layer.softcap)

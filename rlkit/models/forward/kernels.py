@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+COMPILING_OR_CAPTURING = threading.RLock()
+"""Compiling waits for the whole GPU and reads its random generator. Either spoils another thread's graph capture."""
 _WORTH_COMPILING = 2**23
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _ONEDNN_TYPES = {torch.float32} if _ONEDNN else set()
@@ -47,7 +51,7 @@ def linear_onto(start: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``linear`` of a matrix, with a float32 result where torch can give one: on a GPU."""
-    if not (x.is_cuda and x.dtype == torch.bfloat16):
+    if not (x.is_cuda and x.dtype != torch.float32):
         return linear(x, weight, bias)
     out = torch.mm(x, weight.T, out_dtype=torch.float32)
     return out if bias is None else out.add_(bias)
@@ -112,7 +116,7 @@ def has_flash_cuda(device: torch.device, dtype: torch.dtype, head_size: int) -> 
     """Whether ``flash_cuda`` can take such inputs."""
     return (
         device.type == "cuda"
-        and dtype == torch.bfloat16
+        and dtype != torch.float32
         and head_size % 8 == 0
         and head_size <= 256
         and torch.backends.cuda.is_flash_attention_available()
@@ -176,6 +180,17 @@ def flash_cuda_backward(
     )
 
 
+@contextlib.contextmanager
+def compiling_all(enabled: bool = True) -> Iterator[None]:
+    """For the while, ``fused_on_gpu`` compiles for tensors of any size, so that small checks reach that code."""
+    global _WORTH_COMPILING
+    usual, _WORTH_COMPILING = _WORTH_COMPILING, 1 if enabled else _WORTH_COMPILING
+    try:
+        yield
+    finally:
+        _WORTH_COMPILING = usual
+
+
 def fused_on_gpu(function: Function) -> Function:
     """Compile a function of pointwise operations and reductions when its first argument is large and on a GPU.
 
@@ -188,6 +203,8 @@ def fused_on_gpu(function: Function) -> Function:
         if not (first.is_cuda and first.numel() >= _WORTH_COMPILING):
             return function(first, *rest)
         # Detached, or each layer's weights and each state of autograd would be compiled for anew.
-        return compiled()(*(x.detach() if isinstance(x, Tensor) else x for x in (first, *rest)))
+        arguments = [x.detach() if isinstance(x, Tensor) else x for x in (first, *rest)]
+        with COMPILING_OR_CAPTURING:  # Any call may compile again.
+            return compiled()(*arguments)
 
     return cast(Function, call)

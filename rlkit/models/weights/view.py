@@ -19,14 +19,14 @@ from rlkit.models.forward import operations
 from rlkit.models.weights import adapter_layers
 from rlkit.models.weights.adapter_layers import Change
 from rlkit.models.weights.quantisation import dequantised, is_quantised
-from rlkit.models.weights.rounding import round_to_bfloat16, rounded_in_place
+from rlkit.models.weights.rounding import round_to_bfloat16, round_to_float16, rounded_in_place
 from rlkit.models.weights.twin import twin
 
 
 class Weights:
     """Makes twins of ``model`` whose parameters have their values in ``dtype``.
 
-    Trained weights go through ``round_to_bfloat16``. Frozen ones are rounded to the nearest value, as by loading.
+    Trained weights are rounded with fixed noise. Frozen ones are rounded to the nearest value, as by loading.
     """
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
@@ -85,7 +85,8 @@ class Weights:
                 for weight, name in names.items():
                     if isinstance(weight, DTensor) and self._rounds(weight, name):  # FSDP's own cast is then exact.
                         rows = -(-len(weight) // weight.device_mesh.size()) * weight.device_mesh.get_local_rank()
-                        stack.enter_context(rounded_in_place(weight.to_local(), name, rows * weight.stride(0)))
+                        start = rows * weight.stride(0)
+                        stack.enter_context(rounded_in_place(weight.to_local(), name, start, self.dtype))
                 yield
         finally:
             self._kept, self._kept_names = None, {}
@@ -97,8 +98,8 @@ class Weights:
             return weight.detach()
         keep = self._kept if isinstance(weight, nn.Parameter) and self._kept is not None else {}
         if weight not in keep:
-            rounds = self._rounds(weight, name, changed)
-            keep[weight] = round_to_bfloat16(weight, name) if rounds else weight.detach().to(dtype)
+            rounded = round_to_bfloat16 if dtype == torch.bfloat16 else round_to_float16
+            keep[weight] = rounded(weight, name) if self._rounds(weight, name, changed) else weight.detach().to(dtype)
         return keep[weight]
 
     def names(self) -> dict[Tensor, str]:
@@ -106,7 +107,7 @@ class Weights:
         return {weight: name.replace("_orig_mod.", "") for name, weight in self.model.named_parameters()}
 
     def _rounds(self, weight: Tensor, name: str, changed: bool = False) -> bool:
-        narrows = weight.dtype == torch.float32 and self._format(name) == torch.bfloat16
+        narrows = weight.dtype == torch.float32 and self._format(name) != torch.float32
         return narrows and (changed or weight.requires_grad)
 
     def _format(self, name: str) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""What ``rlkit doctor`` does: it tries a device, with plain ``transformers`` as the oracle."""
