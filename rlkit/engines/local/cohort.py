@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -85,9 +86,9 @@ def _prepared(
 @torch.no_grad()
 def find_method(model: Any) -> Method:
     """The fastest method that gives the logits of the model's plain forward pass, found by trying."""
-    view, rows, steps = probe.with_short_limits(probe.in_float32(model, model, checkpointing=False)), probe.ROWS, 2
+    view = probe.with_short_limits(probe.in_float32(model, model, checkpointing=False))
     view.generation_config = GenerationConfig()
-    lengths = rows.shape[1] - steps, 2
+    rows, lengths, steps = np.tile(probe.ROWS, 2), (5, 2), 5  # Both rows outgrow the shortened windows.
     expected = view(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits
     for method in (Method(pads=True, caches=True), Method(pads=False, caches=True)):
         cohort = Cohort(view, [ModelInput(row[:n].tolist()) for row, n in zip(rows, lengths, strict=True)], method)
