@@ -14,8 +14,9 @@ MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=29500 WORLD_SIZE=$SLURM_NTASKS
 
 # A task for each GPU, with the variables that torchrun would set. SLURM's signal then goes straight to the ranks,
-# which have all five minutes to finish their step and save it.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# which have all five minutes to finish their step and save it. If one rank fails, the others are ended at once, and
+# do not hold their GPUs while they wait for it.
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec rlkit grpo "$@"' rlkit \
     --output_dir "runs/job-$SLURM_JOB_ID" --resume true "$@"
 status=$?
