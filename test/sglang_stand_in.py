@@ -110,9 +110,9 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         server.log.append((route, body))
         answer = server.faults[route].pop() if server.faults.get(route) else getattr(server, route, 404)
-        if isinstance(answer, int):
-            return self.send_error(answer)
-        result = answer(**body)
+        result = answer if isinstance(answer, int) else answer(**body)
+        if isinstance(result, int):
+            return self.send_error(result)
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream" if route == "generate" else "application/json")
         self.end_headers()

@@ -42,17 +42,14 @@ class EngineConfig(BaseConfig):
     def memory_budget(self) -> int | None:
         return int(self.engine_memory_gb * 1e9) if self.engine_memory_gb else None
 
-    def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int | None = None) -> rlkit.engines.Engine:
-        """The engine of one of ``count`` workers, or else of this rank. Servers are dealt out: each follows one."""
-        from rlkit.distributed import ranks
-
+    def build_engine(self, policy: rlkit.Policy, index: int = 0, count: int = 1) -> rlkit.engines.Engine:
+        """The engine of one of ``count`` Ray workers, to which servers are dealt out. Ranks share all of them."""
         if self.engine == "local":
             return rlkit.LocalEngine(policy, self.memory_budget, routing_replay=self.routing_replay)
         if self.engine == "vllm":
             return rlkit.VLLMEngine(policy, self.memory_budget, self.routing_replay, **self.vllm_kwargs)
-        index, count = (index, count) if count else (ranks.index(), ranks.count())
         if len(self.engine_urls) % count:
-            raise InputError(f"Each of {count} ranks or workers needs as many servers of its own in --engine_urls.")
+            raise InputError(f"Each of {count} workers needs as many servers of its own in --engine_urls.")
         kind = rlkit.VLLMServerEngine if self.engine == "vllm-server" else rlkit.SGLangServerEngine
         urls = self.engine_urls[index::count]
         return kind(

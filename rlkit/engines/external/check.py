@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from rlkit.data import from_rows
-from rlkit.engines.engine import Generation, Request, Sampling, Stream
+from rlkit.distributed import ranks
+from rlkit.engines.engine import Request, Sampling, Stream
 from rlkit.errors import RunError
 from rlkit.model_input import ModelInput
 from rlkit.models import Policy
@@ -50,9 +51,15 @@ class WeightCheck:
         return Request(self._prompt.ids[:room], _DRAWN_TOKENS, sampling=_SAMPLING, media=self._prompt.media)
 
     def __call__(self, answers: dict[str, Stream]) -> None:
-        """``answers`` are to ``request``, by the name of what gave them."""
-        for place, answer in answers.items():
-            log_probs, gap = answer.generation.log_probs, self._gap(answer.request, answer.generation)
+        """``answers`` are to ``request``, by the name of what gave them. All ranks call this together."""
+        with torch.no_grad():
+            scores = self.policy(from_rows([_row(answer) for answer in answers.values()])).log_prob.cpu()
+        ranks.on_each(lambda: self._compare(answers, scores))
+
+    def _compare(self, answers: dict[str, Stream], scores: torch.Tensor) -> None:
+        for (place, answer), expected in zip(answers.items(), scores, strict=True):
+            log_probs, start = answer.generation.log_probs, len(answer.request.prompt)
+            gap = float((expected[start : start + len(log_probs)] - torch.tensor(log_probs)).abs().mean())
             earlier, limit = self._earlier.get(place, ([], 0.0))
             if log_probs != earlier:
                 limit = self.tolerance
@@ -68,15 +75,13 @@ class WeightCheck:
                     f"average, and the limit is {limit:.2g}. {cause} See docs/engines.md, or use --engine local."
                 )
 
-    @torch.no_grad()
-    def _gap(self, request: Request, generation: Generation) -> float:
-        start = len(request.prompt)
-        tokens: dict[str, Any] = {
-            "id": [*request.prompt, *generation.ids],
-            "sampled": [False] * start + [True] * len(generation.ids),
-        }
-        if generation.experts:
-            tokens["experts"] = np.pad(np.concatenate(generation.experts), ((0, 1), (0, 0), (0, 0)))
-        batch = from_rows([{"tokens": tokens, "temperature": _SAMPLING.temperature, "input_media": request.media}])
-        expected = self.policy(batch).log_prob[0, start:].cpu()
-        return float((expected - torch.tensor(generation.log_probs)).abs().mean())
+
+def _row(answer: Stream) -> dict[str, Any]:
+    request, generation = answer.request, answer.generation
+    tokens: dict[str, Any] = {
+        "id": [*request.prompt, *generation.ids],
+        "sampled": [False] * len(request.prompt) + [True] * len(generation.ids),
+    }
+    if generation.experts:
+        tokens["experts"] = np.pad(np.concatenate(generation.experts), ((0, 1), (0, 0), (0, 0)))
+    return {"tokens": tokens, "temperature": _SAMPLING.temperature, "input_media": request.media}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rlkit.distributed import ranks
 from rlkit.engines.engine import Engine, Finished, Request, Stream
 from rlkit.engines.external.check import WeightCheck
 from rlkit.errors import InputError
@@ -43,6 +44,7 @@ class ExternalEngine(Engine):
     """A sync cancels what is running. The next step asks for the rest, with the tokens so far in the prompt.
 
     So a sync waits for no request, no cache outlives its weights, and each token's version is exact.
+    Under ``torchrun``, all ranks make their engines together, and sync them together.
 
     Args:
         places: What errors call each copy of the model.
@@ -108,9 +110,13 @@ class ExternalEngine(Engine):
         self._waiting = resumed | self._waiting
         for attempt in interrupted.values():
             self._cancel(attempt)
-        self.stamp = f"rlkit-{uuid.uuid4().hex}"
+        self.stamp = ranks.on_first(lambda: f"rlkit-{uuid.uuid4().hex}")  # Also waits for all ranks to cancel.
         self._send_weights()
         probes = [Attempt(Stream(self._check.request(self.context_length)), place) for place in range(len(self.places))]
+        ranks.on_each(lambda: self._answer(probes))
+        self._check({self.places[attempt.place]: attempt.stream for attempt in probes})
+
+    def _answer(self, probes: Sequence[Attempt]) -> None:
         try:
             for attempt in probes:
                 self._running[attempt.stream.request] = attempt
@@ -120,7 +126,6 @@ class ExternalEngine(Engine):
         finally:
             for attempt in probes:
                 self.abort(attempt.stream.request)
-        self._check({self.places[attempt.place]: attempt.stream for attempt in probes})
 
     def _record(self, news: Iterable[Tokens], version: int) -> None:
         """rlkit decides where a request ends, so that it does so alike on every engine."""
@@ -173,4 +178,4 @@ class ExternalEngine(Engine):
 
     @abstractmethod
     def _send_weights(self) -> None:
-        """Called with nothing running."""
+        """Called with nothing running, on any rank."""

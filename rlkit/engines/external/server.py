@@ -8,15 +8,18 @@ import math
 import os
 import queue
 import shutil
+import socket
 import tempfile
 import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlkit.background import run_async
+from rlkit.distributed import ranks
 from rlkit.engines.engine import Request
 from rlkit.engines.external import weights
 from rlkit.engines.external.connection import Connection, Dropped
@@ -49,6 +52,8 @@ class Abilities:
 class ServerEngine(ExternalEngine):
     """Samples on servers that serve this engine alone: it overwrites their weights.
 
+    Under ``torchrun``, the ranks may name the same servers. Each is then updated by the first rank that names it.
+
     Args:
         policy: The servers must have been started with its architecture.
         urls: One server, or several.
@@ -61,6 +66,7 @@ class ServerEngine(ExternalEngine):
 
     Attributes:
         sends_adapter: Whether an update is the LoRA adapter alone.
+        updated: The servers that this rank sends the weights to.
     """
 
     kind: str
@@ -82,7 +88,9 @@ class ServerEngine(ExternalEngine):
         send_adapter: bool | None = None,
     ) -> None:
         urls = [urls] if isinstance(urls, str) else urls
-        self.servers = [Connection(self.kind, url, timeout, retries) for url in urls]
+        ranks.join()
+        first = ranks.index() * len(urls) // ranks.count()  # Or each rank's first prompt would go to the same server.
+        self.servers = [Connection(self.kind, url, timeout, retries) for url in (*urls[first:], *urls[:first])]
         if not urls or len({server.url for server in self.servers}) < len(urls):
             raise InputError(f"Give the URL of each {self.kind} server once, not {list(urls)}.")
         if not (timeout > 0 and retries >= 0):
@@ -92,13 +100,15 @@ class ServerEngine(ExternalEngine):
                 "The adapter makes the model's tied embeddings and head differ, which a server cannot follow. "
                 "Use --engine local or vllm, or leave both out of --lora_target_modules."
             )
+        named = ranks.gather({_identity(server) for server in self.servers})[: ranks.index()]
+        self.updated = [server for server in self.servers if not any(_identity(server) in own for own in named)]
         try:
             self._temporary = tempfile.TemporaryDirectory(prefix="rlkit-weights-", dir=weights_dir)
         except OSError as error:
             raise InputError(f"Cannot write to the weights_dir {weights_dir}: {error}") from error
         self._folder = Path(self._temporary.name).absolute()
         try:
-            abilities = self._on_each(self._inspect)
+            abilities = self._on_each(self._inspect, self.servers)
             takes_adapter = (weights.adapter_rank(policy) or math.inf) <= min(a.lora_rank for a in abilities)
             if send_adapter and not takes_adapter:
                 raise InputError(
@@ -127,7 +137,7 @@ class ServerEngine(ExternalEngine):
         self._release()
 
     def _release(self) -> None:
-        self._on_each(Connection.close)
+        self._on_each(Connection.close, self.servers)
         self._temporary.cleanup()
 
     def _route(self, request: Request) -> int:
@@ -198,33 +208,46 @@ class ServerEngine(ExternalEngine):
         if server in self._stamps and (await server.call(self.stamp_route))["weight_version"] != self._stamps[server]:
             raise RunError(
                 f"{server.name} no longer holds this run's weights. It was restarted, or something else updates it: "
-                "each run, rank and worker needs servers of its own."
+                "each run and Ray worker needs servers of its own."
             )
 
     def _send_weights(self) -> None:
-        self._on_each(self._check_stamp)
-        if self._adapter is None:  # An earlier run may have left its weights under the adapter.
-            try:
-                self._post(*self.pause)
-                self._send_model()
-            except BaseException:
-                # A server must not stay paused; but one that is gone is not waited for again.
-                with contextlib.suppress(RunError, TimeoutError):
-                    self._on_each(lambda server: asyncio.wait_for(server.call(*self.resume, repeat=False), 5))
-                raise
-            self._post(*self.resume)
+        ranks.on_each(self._update)
+        self._stamps = dict.fromkeys(self.servers, self.stamp)
+
+    def _update(self) -> None:
+        # An earlier run may have left its weights under the adapter.
+        whole = self._adapter is None
+        model = weights.model_weights(self.policy, merged=not self.sends_adapter) if whole else iter(())
+        try:
+            self._on_each(self._check_stamp, self.updated)
+            if whole and self.updated:
+                self._replace_model(model)
+        finally:
+            if ranks.count() > 1:  # Gathering a weight takes every rank, also one that has nothing to send, or failed.
+                deque(model, maxlen=0)
         if self.sends_adapter:
             self._unload_adapter()
-            weights.write_adapter(self.policy, folder := self._folder / self.stamp)
+            folder = self._folder / self.stamp
+            if self.updated:
+                weights.write_adapter(self.policy, folder)
             self._post(f"{self.adapter_routes}/load_lora_adapter", {"lora_name": self.stamp, "lora_path": str(folder)})
             self._adapter = self.stamp
         self._post("/update_weight_version", {"new_version": self.stamp})
-        self._stamps = dict.fromkeys(self.servers, self.stamp)
 
-    def _send_model(self) -> None:
+    def _replace_model(self, model: weights.Weights) -> None:
+        try:
+            self._post(*self.pause)
+            self._send_model(model)
+        except BaseException:
+            self._post_in_haste(*self.resume)  # A server must not stay paused.
+            raise
+        self._post(*self.resume)
+
+    def _send_model(self, model: weights.Weights) -> None:
         folder = self._folder / "model"
         try:
-            weights.write_model(self.policy, not self.sends_adapter, folder)
+            weights.write_model(self.policy, model, folder)
             try:
                 self._post(*self._reload(str(folder)))
             except RunError as error:
@@ -241,11 +264,20 @@ class ServerEngine(ExternalEngine):
                 shutil.rmtree(older)
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
-        self._on_each(lambda server: server.call(path, body))
+        self._on_each(lambda server: server.call(path, body), self.updated)
 
-    def _on_each(self, call: Callable[[Connection], Awaitable[T]]) -> list[T]:
-        """On all servers at once."""
-        futures = [run_async(call(server)) for server in self.servers]
+    def _post_in_haste(self, path: str, body: dict[str, Any]) -> None:
+        """After a failure: a server that is gone is not waited for again, and does not keep the others from it."""
+
+        async def post(server: Connection) -> None:
+            with contextlib.suppress(RunError, TimeoutError):
+                await asyncio.wait_for(server.call(path, body, repeat=False), 5)
+
+        self._on_each(post, self.updated)
+
+    def _on_each(self, call: Callable[[Connection], Awaitable[T]], servers: Sequence[Connection]) -> list[T]:
+        """On all of them at once."""
+        futures = [run_async(call(server)) for server in servers]
         try:
             return [future.result() for future in futures]
         finally:
@@ -271,3 +303,8 @@ class ServerEngine(ExternalEngine):
 
     @abstractmethod
     def _reload(self, folder: str) -> Call: ...
+
+
+def _identity(server: Connection) -> tuple[str, str]:
+    """A loopback URL names another server on each machine."""
+    return server.url, socket.gethostname() if server.address[0] in ("127.0.0.1", "localhost", "::1") else ""

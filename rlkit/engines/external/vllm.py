@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.distributed import ranks
 from rlkit.engines.external import vllm_pictures, weights
 from rlkit.engines.external.engine import Attempt, ExternalEngine, Tokens
 from rlkit.engines.external.vllm_worker import EXTENSION
@@ -27,7 +28,7 @@ _CPU_BUDGET = 2 * 2**30
 class VLLMEngine(ExternalEngine):
     """Samples with vLLM on the policy's device. On a GPU, it gives its memory back while the learner works.
 
-    A process can hold one at a time.
+    A process can hold one at a time. Under ``torchrun`` each rank has its own, with the whole model.
 
     Args:
         policy: Its weights are handed over in memory, with any adapter merged.
@@ -48,15 +49,21 @@ class VLLMEngine(ExternalEngine):
     ) -> None:
         super().__init__(policy, ["vLLM"], float32=True)
         on_gpu = policy.device.type == "cuda"
-        if torch.distributed.is_initialized():  # vLLM makes its own group, and destroys it at the end.
+        if (
+            not ranks.join() and torch.distributed.is_initialized()
+        ):  # vLLM makes its own group, and destroys it at the end.
             raise InputError(
-                "VLLMEngine needs a process without a torch process group, which torchrun and another open "
-                "VLLMEngine bring. Close that engine, or use VLLMServerEngine."
+                "VLLMEngine needs a process without a torch process group, which another open VLLMEngine brings. "
+                "Close that engine, or use VLLMServerEngine."
             )
+        if ranks.joined() and (
+            split := [key for key in options if key.endswith("_parallel_size") and options[key] != 1]
+        ):
+            raise InputError(f"Each rank's vLLM has one GPU. For {split[0]}, use --engine vllm-server.")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights need not leave the process.
         for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}.items():
             os.environ.setdefault(name, value)
-        if os.path.exists("/sys/class/net/lo"):
+        if not ranks.joined() and os.path.exists("/sys/class/net/lo"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Its group of one would listen on the network.
         self._vllm = import_extra("vllm", "vllm")
         budget = memory_budget or (total_memory(policy.device) // 4 if on_gpu else _CPU_BUDGET)
@@ -74,6 +81,8 @@ class VLLMEngine(ExternalEngine):
             "enable_sleep_mode": on_gpu,
             "worker_extension_cls": EXTENSION,
         }
+        if ranks.joined():  # vLLM then makes its groups, of one rank each, within the ranks' own.
+            settings["distributed_executor_backend"] = "external_launcher"
         if policy.processor:
             policy.save_preprocessing(self._temporary.name)
             settings |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
@@ -93,6 +102,8 @@ class VLLMEngine(ExternalEngine):
             settings |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
         self.llm = self._launch(settings | options)
         self._core = self.llm.llm_engine
+        # vLLM moves this thread to a new stream, and caches that. Another thread would step on the default one.
+        self._stream = torch.cuda.current_stream(policy.device) if on_gpu else None
         limit = self._core.model_config.max_model_len
         self.context_length = min(self.context_length or limit, limit)
         self.sleeps, self._asleep = self._core.model_config.enable_sleep_mode, False
@@ -113,7 +124,11 @@ class VLLMEngine(ExternalEngine):
     def close(self) -> None:
         super().close()
         if self.llm is not None:
-            self._core.engine_core.shutdown()
+            if ranks.joined():  # Its whole shutdown would also destroy the ranks' process group.
+                self._core.engine_core.engine_core.model_executor.shutdown()
+                self._vllm.distributed.destroy_model_parallel()
+            else:
+                self._core.engine_core.shutdown()
             self.llm = self._core = None
         self._temporary.cleanup()
 
@@ -174,7 +189,9 @@ class VLLMEngine(ExternalEngine):
                 generation.experts.append(self._routers.of_layers(np.concatenate(attempt.experts)[new]))
 
     def _poll(self) -> Iterator[Tokens]:
-        for output in self._core.step():
+        with torch.cuda.stream(self._stream):
+            outputs = self._core.step()
+        for output in outputs:
             attempt, (completion,) = self._attempts[output.request_id], output.outputs
             yield _news(attempt, completion.token_ids, completion.logprobs)
             if output.finished and output.request_id in self._attempts:

@@ -10,8 +10,12 @@ from rlkit.engines.external.connection import Connection
 from rlkit.engines.external.nccl import Broadcast
 from rlkit.engines.external.server import Abilities, Call, ServerEngine
 from rlkit.engines.external.vllm_worker import EXTENSION
+from rlkit.errors import RunError
 from rlkit.model_input import ModelInput
 from rlkit.models import Policy
+
+_START: Call = "/start_weight_update", {}
+_FINISH: Call = "/finish_weight_update", {}
 
 
 class VLLMServerEngine(ServerEngine):
@@ -32,7 +36,7 @@ class VLLMServerEngine(ServerEngine):
         super().__init__(policy, urls, **options)
         backends = {(config["weight_transfer_config"] or {}).get("backend") for config in self._configs.values()}
         by_nccl = backends == {"nccl"} and policy.device.type == "cuda"
-        self._broadcast = Broadcast(self.servers, policy.device) if by_nccl else None
+        self._broadcast = Broadcast(self.updated, policy.device) if by_nccl else None
 
     def close(self) -> None:
         if self._broadcast:
@@ -69,11 +73,27 @@ class VLLMServerEngine(ServerEngine):
         method = "rlkit_reload_weights" if extended else "reload_weights"
         return "/collective_rpc", {"method": method, "kwargs": {"weights_path": folder}}
 
-    def _send_model(self) -> None:
-        if self._broadcast:
-            self._broadcast.join()
-            self._post("/start_weight_update", {})
-            self._broadcast.send(weights.model_weights(self.policy, merged=not self.sends_adapter))
-            self._post("/finish_weight_update", {})
-        else:
-            super()._send_model()
+    def _send_model(self, model: weights.Weights) -> None:
+        if not self._broadcast:
+            super()._send_model(model)
+            return
+        self._broadcast.join()
+        try:
+            self._on_each(_start_update, self.updated)
+            self._broadcast.send(model)
+        except BaseException:
+            self._post_in_haste(*_FINISH)  # Until then, the server's layers have no weights.
+            raise
+        self._post(*_FINISH)
+
+
+async def _start_update(server: Connection) -> None:
+    """vLLM refuses to start an update while one is open, as it is after a run that was killed in the middle of one."""
+    try:
+        await server.call(*_START)
+    except RunError as refusal:
+        try:
+            await server.call(*_FINISH, repeat=False)
+        except RunError:
+            raise refusal from None
+        await server.call(*_START)

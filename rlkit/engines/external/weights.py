@@ -40,7 +40,7 @@ def adapter_rank(policy: Policy) -> int | None:
     return config.r if plain and linear and not (config.rank_pattern or config.alpha_pattern) else None
 
 
-def model_weights(policy: Policy, merged: bool = True) -> Weights:
+def model_weights(policy: Policy, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
     """The whole model in the policy's dtype: with any adapter added in, or the frozen model under it.
 
     It has the names and shapes of a checkpoint, where experts are not fused as they are in memory.
@@ -86,9 +86,9 @@ def write_config(policy: Policy, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def write_model(policy: Policy, merged: bool, folder: Path) -> None:
+def write_model(policy: Policy, weights: Weights, folder: Path) -> None:
     write_config(policy, folder)
-    for number, bucket in enumerate(buckets(model_weights(policy, merged))):
+    for number, bucket in enumerate(buckets(weights)):
         _write(bucket, folder / f"model-{number:05}.safetensors")
 
 

@@ -10,6 +10,7 @@ from served import servable_policy
 from sglang_stand_in import StandIn
 
 from rlkit.background import run_async
+from rlkit.engines import VLLMServerEngine
 from rlkit.engines.external import weights
 from rlkit.engines.external.connection import Connection
 from rlkit.engines.external.nccl import Broadcast
@@ -60,3 +61,36 @@ def test_vllm_is_told_of_each_tensor_in_its_order_and_a_broadcast_that_hangs_tim
         broadcast.close()
         group.destroy.assert_called_once()
         run_async(connection.close()).result()
+
+
+def test_vllm_takes_the_next_update_after_a_stop_or_a_kill_in_the_middle_of_one(tmp_path):
+    """Whether an update may start or finish is decided by the code of vLLM's GPU worker."""
+    worker = pytest.importorskip("vllm.v1.worker.gpu_worker").Worker
+    state, policy = mock.MagicMock(_weight_update_active=False), servable_policy()
+    policy.save_pretrained(tmp_path)
+
+    def route(method):
+        def answer():
+            try:
+                with mock.patch("vllm.v1.worker.gpu_worker.set_current_vllm_config"):
+                    method(state)
+            except RuntimeError:
+                return 500
+
+        return answer
+
+    config = {"model_config": {"logprobs_mode": "processed_logprobs", "max_model_len": 512, "dtype": "float32"}}
+    with StandIn(tmp_path) as server:
+        server.server_info = lambda: {"vllm_config": config | {"lora_config": None, "weight_transfer_config": None}}
+        server.pause = server.resume = dict
+        server.start_weight_update = route(worker._start_weight_update)
+        server.finish_weight_update = route(worker.finish_weight_update)
+        with VLLMServerEngine(policy, server.url) as engine:
+            engine._broadcast = mock.Mock(**{"send.side_effect": [KeyboardInterrupt, None]})
+            with pytest.raises(KeyboardInterrupt):
+                engine.sync()
+            assert [name for name, _ in server.log[-2:]] == ["finish_weight_update", "resume"]
+            assert not state._weight_update_active
+            worker._start_weight_update(state)  # What a killed run leaves.
+            engine._send_weights()
+            assert engine._broadcast.send.call_count == 2 and not state._weight_update_active

@@ -11,7 +11,7 @@ from rlkit.engines.external.weights import model_weights, write_model
 def test_an_update_has_the_names_and_shapes_of_a_checkpoint(kind, tmp_path):
     policy = tiny_policy(kind)
     policy.model.save_pretrained(tmp_path / "saved")
-    write_model(policy, True, tmp_path / "sent")
+    write_model(policy, model_weights(policy), tmp_path / "sent")
     (saved,), (sent,) = ((tmp_path / name).glob("*.safetensors") for name in ("saved", "sent"))
     torch.testing.assert_close(load_file(sent), load_file(saved), rtol=0, atol=0)
 
