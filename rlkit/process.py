@@ -29,6 +29,13 @@ def tune_process() -> None:
             logger.debug("Skipped %s.", tune.__name__, exc_info=True)
 
 
+def release_freed_memory() -> None:
+    """Give the system back what ``tune_process`` has glibc keep."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def allow_open_files() -> None:
     """Raise the limit on open files, often 1,024, as far as the system lets: an agent's connection takes two."""
     import resource

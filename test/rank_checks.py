@@ -1,8 +1,10 @@
 """What each rank does in ``training/test_ranks.py``. A process that is started by name must be able to import it."""
 
 import copy
+import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +12,11 @@ from tiny import gradient, plain_scores, ragged_batch, relative_error, tiny_mode
 from torch.distributed.tensor import DTensor
 
 from rlkit import GroupAdvantage, GRPOLoss, InputError, Learner, LoRA, Policy, RunError
+from rlkit.data import from_rows
 from rlkit.distributed import ranks, sharding
-from rlkit.engines import LocalEngine, Request, Sampling
+from rlkit.engines import LocalEngine, Request, Sampling, SGLangServerEngine
+from rlkit.models.forward import micro_batches
+from rlkit.models.forward.trunk import Trunk
 from rlkit.models.reference import Reference
 from rlkit.objectives import Constant, SequenceMean, TokenMean
 from rlkit.training.checkpoints import Checkpoints
@@ -80,6 +85,58 @@ def gradients():
     check_gradient(batch[batch["episode"] == 5])
 
 
+def long_prompts(sizes, system=0):
+    """Groups of these sizes. Under a budget of 50 tokens, each row is a pass."""
+    rng, rows = random.Random(0), []
+    for group, size in enumerate(sizes):
+        prompt = [7] * system + rng.choices(range(3, 50), k=40 - system)
+        for sample in range(size):
+            tokens = {
+                "id": [*prompt, 3 + sample, *rng.choices(range(3, 50), k=7)],
+                "sampled": [False] * 40 + [True] * 8,
+            }
+            rows.append({"tokens": tokens, "group": group, "reward": rng.random()})
+    return GroupAdvantage()(from_rows(rows))
+
+
+def trunks():
+    """On two ranks. The first case has trunks of 6 passes on one, and of 3 and 2 on the other."""
+
+    def count(batch, **options):
+        with mock.patch.object(Trunk, "backward", autospec=True, side_effect=Trunk.backward) as backward:
+            check_gradient(batch, token_budget=50, **options)
+        return backward.call_count
+
+    uneven = long_prompts([6, 3, 2])
+    for options in ({}, {"lora": True}, {"recompute": True}, {"lora": True, "recompute": True}):
+        assert count(uneven, **options) == 2
+    for options in ({"kind": "qwen3_moe"}, {"kind": "qwen3_5_text"}, {"kind": "qwen3_5_text", "recompute": True}):
+        assert count(uneven, **options) == 2
+    assert count(uneven, dtype="bfloat16", tolerance=0.1) == 2
+    assert count(long_prompts([3, 2, 2], system=38)) == 1
+    uneven["tokens", "id"][6:, 0] = torch.arange(5)  # One rank has nothing to share.
+    assert count(uneven) == 0
+    with mock.patch.object(Trunk, "leads_to", lambda *_: ranks.first()):  # As if an objective read other rows on one.
+        count(long_prompts([2, 2]))
+
+
+def token_budget():
+    """With memory for the whole model's training state, sharding leaves room for more tokens."""
+    learner, plain, _ = sharded_pair()
+    policy, batch = learner.objective.model, ragged_batch()
+    sharded, whole = (
+        sum(4 * getattr(w, "_local_tensor", w).nbytes for w in model.base_model.parameters())
+        for model in (policy.model, plain)
+    )
+
+    def budget(backbone, free):
+        with mock.patch.object(micro_batches, "total_memory", return_value=free * 100 // 55):
+            return micro_batches.default_token_budget(backbone, batch, False)
+
+    alone = Policy(plain).backbone
+    assert budget(policy.backbone, 2 * whole) == budget(alone, 3 * whole - sharded) > budget(alone, 2 * whole)
+
+
 def scoring_and_sampling():
     batch = GroupAdvantage()(ragged_batch(groups=3))
     for lora in (False, True):
@@ -98,6 +155,16 @@ def scoring_and_sampling():
         ids = torch.tensor([[5, 6, 7, *drawn.ids]], device=plain.device)
         expected = plain(input_ids=ids).logits[0, 2:-1].log_softmax(-1)[range(6), drawn.ids]
         assert drawn.log_probs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def own_servers(folder, urls):
+    """A sync raises if a server disagrees with the learner."""
+    policy = Policy.from_pretrained(folder, dtype="float32", shard=True)
+    learner = Learner(GRPOLoss(policy), 1e-2)
+    with SGLangServerEngine(policy, urls[ranks.index()]) as engine:
+        for _ in range(2):
+            learner.step(GroupAdvantage()(ragged_batch()))
+            engine.sync()
 
 
 def rounding():

@@ -24,3 +24,19 @@ def balance(ids: Tensor, tokens: Tensor, count: int) -> Tensor:
         owners[i] = owner = loads.index(min(loads))
         loads[owner] += int(sizes[i])
     return owners[index]
+
+
+def common_sections(sizes: list[list[int]]) -> list[tuple[list[int], int]]:
+    """Sharded layers need every rank to compute a trunk at the same moment, and to use it for as many passes.
+
+    ``sizes`` has, for each rank, the number of passes under each of its trunks, or 1 for a pass without. Each
+    section that is returned names
+    a trunk for each rank, and how many of its passes to take. The passes that are left over get no trunk.
+    """
+    left, sections = [own.copy() for own in sizes], []
+    while (count := min(max(own, default=0) for own in left)) > 1:
+        chosen = [own.index(max(own)) for own in left]
+        for own, trunk in zip(left, chosen, strict=True):
+            own[trunk] -= count
+        sections.append((chosen, count))
+    return sections

@@ -85,6 +85,14 @@ def on_each(work: Callable[[], T]) -> list[T]:
     return list(results)
 
 
+def in_turns(work: Callable[[], T]) -> T:
+    """Every rank works, but on each machine only one at a time. All get any rank's error."""
+    own, results = int(os.environ["LOCAL_RANK"]) if _joined else 0, []
+    for turn in sorted(set(gather(own))):
+        on_each(lambda: results.append(work()) if turn == own else None)  # noqa: B023
+    return results[0]
+
+
 def met_by_all(error: BaseException) -> bool:
     """Whether the other ranks are raising this error too, and so can still be worked with."""
     return count() == 1 or hasattr(error, "met_by_all_ranks")

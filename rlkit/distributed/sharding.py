@@ -102,6 +102,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def own_bytes(tensor: Tensor) -> int:
+    """What this rank holds of it; at most, so that all ranks get the same number."""
+    return -(-tensor.nbytes // ranks.count()) if isinstance(tensor, DTensor) else tensor.nbytes
+
+
 def placed_like(saved: Tensor | Shards, weight: Tensor) -> Tensor:
     """``saved``, sharded as ``weight`` is if it has that shape, whatever the number of ranks that saved it."""
     tensor = torch.cat(saved.parts) if isinstance(saved, Shards) else saved

@@ -20,6 +20,7 @@ from rlkit.models.lora import LoRA
 from rlkit.models.machine import choose_device, choose_dtype
 from rlkit.models.processors import with_processor, with_settings
 from rlkit.models.weights.view import Weights
+from rlkit.process import release_freed_memory
 
 
 class Pretrained(nn.Module):
@@ -70,6 +71,7 @@ class Pretrained(nn.Module):
             chat_template: In the place of the tokenizer's: a Jinja file, its text, or a model that has one.
             gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
             shard: Under ``torchrun``, shard on the way to the device. A learner shards only what is already there.
+                The ranks of a machine load in turn, so its memory holds one whole model at a time.
             train_vision: Train the vision tower and its connector too. With ``lora``, the adapter reaches them.
             max_pixels: A picture with more is scaled down, before the model's processor gets it.
             processor_kwargs: Settings of the image processor, such as ``do_image_splitting``.
@@ -81,13 +83,18 @@ class Pretrained(nn.Module):
         tokenizer = load_tokenizer(name, chat_template, **options)
         how = {"on_host": shard, "load_in_4bit": load_in_4bit, "gradient_checkpointing": gradient_checkpointing}
         how["train_vision"] = train_vision
-        model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
-        own_template = chat_template is not None
-        tokenizer = with_processor(tokenizer, model, name, max_pixels, processor_kwargs, own_template, **options)
-        loaded = cls(model, tokenizer, dtype)
-        if shard:
-            sharding.shard(loaded, device)
-        return loaded
+
+        def load() -> Self:
+            model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
+            own_template = chat_template is not None
+            reader = with_processor(tokenizer, model, name, max_pixels, processor_kwargs, own_template, **options)
+            loaded = cls(model, reader, dtype)
+            if shard:
+                sharding.shard(loaded, device)
+                release_freed_memory()
+            return loaded
+
+        return ranks.in_turns(load) if shard else load()
 
     @property
     def device(self) -> torch.device:

@@ -24,7 +24,7 @@ from sglang_stand_in import StandIn
 from tiny import relative_error, tiny_model, tiny_tokenizer
 
 from rlkit.cli.main import main
-from rlkit.distributed.dealing import balance
+from rlkit.distributed.dealing import balance, common_sections
 
 slow = pytest.mark.slow
 STORED = dict.fromkeys(["data", "reward", "num_generations", "max_completion_length"]) | {"eval_prompts": 4}
@@ -38,6 +38,27 @@ def test_groups_stay_whole_and_ranks_differ_by_at_most_one_group(rows, count):
     loads = [int(tokens[owners == rank].sum()) for rank in range(count)]
     assert sum(loads) == tokens.sum()
     assert max(loads) - min(loads) <= max(tokens[groups == group].sum() for group in groups)
+
+
+@given(st.lists(st.lists(st.integers(1, 9), max_size=5), min_size=1, max_size=4))
+def test_ranks_share_trunks_until_one_has_none_left_and_no_pass_is_taken_twice(sizes):
+    for chosen, count in common_sections(sizes):
+        assert count > 1
+        for own, trunk in zip(sizes, chosen, strict=True):
+            own[trunk] -= count
+            assert own[trunk] >= 0
+    assert any(max(own, default=0) < 2 for own in sizes)
+
+
+@slow
+@pytest.mark.parametrize("check", [rank_checks.trunks, rank_checks.token_budget])
+def test_trunks_and_the_token_budget_on_two_ranks(check, tmp_path):
+    run_ranks(2, check, log=tmp_path / "log")
+
+
+@slow
+def test_ranks_load_one_after_another_and_all_hear_of_a_failure(model_folder, tmp_path):
+    run_ranks(2, sharded_loading.in_turns, str(model_folder), log=tmp_path / "log")
 
 
 @slow
@@ -141,13 +162,35 @@ def test_every_recipe_stops_and_resumes_on_two_ranks_as_it_runs_on_one(recipe, o
 
 
 @slow
-@pytest.mark.parametrize("options", [{}, {"lora_r": 2}])
-def test_each_rank_keeps_its_own_server_on_the_gathered_weights(options, model_folder, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"lora_r": 2}, {"max_staleness": 1, "learning_rate": 1e-9}])
+def test_ranks_share_their_servers_and_each_update_is_sent_once(options, model_folder, tmp_path):
+    options = {"learning_rate": 0.01, "prompts_per_step": 4} | options
     flags = tiny_flags(model_folder, tmp_path, engine="sglang-server", output_dir=tmp_path / "run", **options)
     with StandIn(model_folder, lora=True) as a, StandIn(model_folder, lora=True) as b:
-        run_ranks(2, main, [*flags, "--learning_rate", "0.01", "--engine_urls", a.url, b.url], log=tmp_path / "log")
-    assert len({a.version, b.version, "default"}) == 3
+        run_ranks(2, main, [*flags, "--engine_urls", a.url, b.url], log=tmp_path / "log")
+    assert a.version == b.version != "default"
+    for server in (a, b):
+        routes = [route for route, _ in server.log]
+        assert routes.count("load_lora_adapter" if "lora_r" in options else "update_weights_from_disk") == 4
+        assert sum(route == "generate" and len(body["input_ids"]) < 300 for route, body in server.log) >= 16
     assert max(line["sampling/sampling_logp_difference/max"] for line in lines(tmp_path / "run/metrics.jsonl")) < 1e-3
+
+
+@slow
+def test_an_update_that_a_shared_server_refuses_saves_and_stops_all_ranks(model_folder, tmp_path):
+    flags = tiny_flags(model_folder, tmp_path, engine="sglang-server", output_dir=tmp_path / "run")
+    with StandIn(model_folder) as server:
+        server.faults = {"pause_generation": [400, server.pause_generation]}
+        processes = start_ranks(2, main, [*flags, "--engine_urls", server.url], log=tmp_path / "log")
+        assert [finish(process, 60) for process in processes] == [1, 1]
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-1"]
+
+
+@slow
+def test_ranks_may_also_name_servers_of_their_own(model_folder, tmp_path):
+    with StandIn(model_folder) as a, StandIn(model_folder) as b:
+        run_ranks(2, rank_checks.own_servers, model_folder, [[a.url], [b.url, a.url]], log=tmp_path / "log")
+    assert [[route for route, _ in x.log].count("update_weights_from_disk") for x in (a, b)] == [2, 2]
 
 
 @slow

@@ -18,6 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rlkit.chat import Processor
 from rlkit.data import row_media
 from rlkit.data.media import padded_inputs
+from rlkit.distributed import ranks
+from rlkit.distributed.sharding import is_sharded
 from rlkit.errors import InputError
 from rlkit.model_input import ModelInput
 from rlkit.models.forward.attention import IMPLEMENTATION, Attention
@@ -172,13 +174,17 @@ class Backbone:
 
         rows = [row.key for row in inputs]
         # Options ask for outputs at every node.
-        if (trunk := self._trunk) is None or options or not trunk.leads_to(rows):
+        if (trunk := self._trunk) is None or options or not self._on_all_ranks(trunk.leads_to(rows)):
             output = run(tree := PrefixTree(rows), lambda attention: attention, TreeRecurrence(tree))
             hidden = Trunk.guarded(output[0][0]) if encoded and self.tower.defers_backward else output[0][0]
             return [hidden], [output], tree.index
         shared = trunk.states(run)
         output = run(tree := PrefixTree(rows, [len(shared)] * len(rows)), trunk.before, trunk.recurrence(tree))
         return [shared, trunk.guarded(output[0][0])], [output], tree.index
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        """An objective may read other rows than its pass's. Sharded layers must run equally often on each rank."""
+        return all(ranks.gather(holds)) if is_sharded(self) else holds
 
     def _plain(
         self, calls: Sequence[Sequence[ModelInput]], routers: Routers | None, options: dict[str, Any]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlkit.data import trim
 from rlkit.data.media import row_keys
+from rlkit.distributed.sharding import own_bytes
 from rlkit.models.forward.backbone import Backbone, needed_lengths
 from rlkit.models.forward.tree import Ids, common_prefix
 from rlkit.models.machine import total_memory
@@ -75,7 +76,7 @@ def default_token_budget(backbone: Backbone, batch: TensorDict, trunks: bool) ->
     enough = 2048 // backbone.dtype.itemsize if body.device.type == "cpu" else 32768
     wanted = enough + int(batch["length"].max()) * (1 if trunks else 2)
     # A trained weight has a gradient and two moments. The rest of the memory is for an engine and the logits.
-    held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in body.parameters())
+    held = sum(own_bytes(w) * (4 if w.requires_grad else 1) for w in body.parameters())
     memory = total_memory(body.device)
     return max(1, min(wanted, max(memory * 55 // 100 - held, memory // 5) // per_token))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from tensordict import TensorDict
@@ -13,40 +13,52 @@ from torch import Tensor
 
 from rlkit.data import row_media, trim
 from rlkit.distributed import ranks
-from rlkit.distributed.dealing import own_rows
+from rlkit.distributed.dealing import common_sections, own_rows
 from rlkit.distributed.sharding import add_over_ranks, is_sharded
 from rlkit.errors import InputError
 from rlkit.models.forward.backbone import Backbone
 from rlkit.models.forward.micro_batches import MicroBatch, micro_batches
 
 Work = Callable[[Tensor | None, TensorDict], None]
+Section = list[MicroBatch]
+"""The passes under one trunk, or one pass without."""
 
 
-def own_passes(
+def own_sections(
     batch: TensorDict,
     backbone: Backbone,
     token_budget: int | None = None,
     unit: str | None = None,
     learns: bool = False,
-) -> Iterator[MicroBatch]:
-    """As ``micro_batches``; for a sharded model, this rank's share of them.
+) -> list[Section]:
+    """The ``micro_batches``, with trunks if they are to learn; for a sharded model, this rank's share of them.
 
-    Every rank gets as many. Those that only make up the number have ``None`` for their rows, and must not count.
-    If the passes are to learn, those of a model that is not sharded get trunks.
+    Every rank then gets sections of the same sizes. Passes that only make up the number have ``None`` for their rows,
+    and must not count.
     """
+    trunks = learns and backbone.takes_trunks
     if not is_sharded(backbone) or not len(batch):
-        yield from micro_batches(batch, backbone, token_budget, unit, trunks=learns and backbone.takes_trunks)
-        return
+        return _sections(micro_batches(batch, backbone, token_budget, unit, trunks))
     if backbone.rope_limit and batch["length"].max() > backbone.rope_limit:  # Each row would be a pass of its own.
         raise InputError(f"On several ranks, this model's rows may have at most {backbone.rope_limit} tokens.")
     if any(row_media(batch)) and not backbone.takes_tree(batch):
         raise InputError("This model reads pictures on the plain path, a row at a time. That needs a single rank.")
     own = own_rows(batch, unit or "episode")
-    passes = list(micro_batches(batch[own], backbone, token_budget, unit)) if len(own) else []
-    missing = max(ranks.gather(len(passes))) - len(passes)
-    yield from (MicroBatch(own[rows], part) for rows, part, _ in passes)
+    passes = micro_batches(batch[own], backbone, token_budget, unit, trunks) if len(own) else ()
+    planned = _sections(one._replace(rows=own[one.rows]) for one in passes)
+    sizes = ranks.gather([len(section) for section in planned])
+    sections = [
+        [planned[chosen[ranks.index()]].pop(0) for _ in range(count)] for chosen, count in common_sections(sizes)
+    ]
+    sections += [[one._replace(trunk=())] for section in planned for one in section]
     keys = batch[unit] if unit else torch.arange(len(batch))
-    yield from [MicroBatch(None, trim(batch[keys == keys[batch["length"].argmin()]]))] * missing
+    filler = MicroBatch(None, trim(batch[keys == keys[batch["length"].argmin()]]))
+    return sections + [[filler]] * (max(map(sum, sizes)) - sum(sizes[ranks.index()]))
+
+
+def _sections(passes: Iterable[MicroBatch]) -> list[Section]:
+    runs = (list(alike) for _, alike in itertools.groupby(passes, lambda one: one.trunk))
+    return [section for run in runs for section in ([run] if run[0].trunk else [[one] for one in run])]
 
 
 def for_each_pass(
@@ -57,7 +69,7 @@ def for_each_pass(
     unit: str | None = None,
     learns: Tensor | None = None,
 ) -> None:
-    """Call ``work`` with the row numbers and the rows of each of ``own_passes``, which the first backbone plans.
+    """Call ``work`` with the row numbers and the rows of each pass in ``own_sections``, which the first backbone plans.
 
     The rows where ``learns`` ``[N]`` is true get passes of their own, with trunks. The others have no gradient.
     In bfloat16, a row's scores depend on its pass in the last bits. With the same arguments they are the same,
@@ -75,26 +87,25 @@ def for_each_pass(
             with torch.set_grad_enabled(learning and torch.is_grad_enabled()), contextlib.ExitStack() as stack:
                 for backbone in backbones:
                     stack.enter_context(backbone.holding_pictures())
-                _run(work, list(own_passes(chosen, backbones[0], token_budget, unit, learning)), numbers, backbones)
+                _run(work, own_sections(chosen, backbones[0], token_budget, unit, learning), numbers, backbones)
 
 
-def _run(work: Work, passes: list[MicroBatch], numbers: Tensor, backbones: Sequence[Backbone]) -> None:
+def _run(work: Work, sections: list[Section], numbers: Tensor, backbones: Sequence[Backbone]) -> None:
     """A trunk's backward pass follows its last micro-batch. A trained vision tower's follows a picture's last trunk."""
 
     def pictures(some: Sequence[MicroBatch]) -> Counter[bytes]:
         return Counter(medium.digest for one in some for media in row_media(one.batch) for medium in media)
 
-    needed = pictures(passes)
-    for trunk, alike in itertools.groupby(passes, lambda micro_batch: micro_batch.trunk):
-        for section in [list(alike)] if trunk else [[one] for one in alike]:
-            with contextlib.ExitStack() as stack:
-                for backbone in backbones:
-                    stack.enter_context(backbone.accumulate(trunk))
-                for rows, part, _ in section:
-                    work(None if rows is None else numbers[rows], part)
-            needed -= pictures(section)
+    needed = pictures([one for section in sections for one in section])
+    for section in sections:
+        with contextlib.ExitStack() as stack:
             for backbone in backbones:
-                backbone.tower.finish(needed)
+                stack.enter_context(backbone.accumulate(section[0].trunk))
+            for rows, part, _ in section:
+                work(None if rows is None else numbers[rows], part)
+        needed -= pictures(section)
+        for backbone in backbones:
+            backbone.tower.finish(needed)
 
 
 @torch.no_grad()
