@@ -72,6 +72,7 @@ nav:
       - loggers.md
       - troubleshooting.md
   - Scale:
+      - devices.md
       - sizing.md
       - lora.md
       - precision.md

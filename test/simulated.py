@@ -20,8 +20,8 @@ import torchgen
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from rlkit.engines.local import tree_decoder
 from rlkit.models.forward import kernels, recurrent_operations
@@ -48,9 +48,10 @@ class Simulation(TorchFunctionMode):
         name, kwargs = func.__name__, dict(kwargs or {})
         if name == "__get__":
             return self._attribute(func, args[0])
-        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        on_device = [x for x in given if not is_host(x)]
-        on_host = [x for x in given if is_host(x) and x.ndim]
+        given = _tensors((args, tuple(kwargs.values())))
+        hosted = list(map(is_host, given))
+        on_device = [x for x, host in zip(given, hosted, strict=True) if not host]
+        on_host = [x for x, host in zip(given, hosted, strict=True) if host and x.ndim]
         if name in ("to", "cpu", "cuda"):
             return self._move(name, args, kwargs)
         if name == "_parse_to":
@@ -63,6 +64,8 @@ class Simulation(TorchFunctionMode):
             host, kwargs["device"] = torch.device(device).type == "cpu", CPU
         if name in ("tensor", "as_tensor", "new_tensor") and not host and not on_device[name == "new_tensor" :]:
             self._wait(f"{name}, a copy from the host")
+        if name == "histc":  # Only a GPU counts integers.
+            args = args[0].float(), *args[1:]
         if name == "mm" and kwargs.pop("out_dtype", None):
             args = [x.float() for x in args]
         outer, self.on_host = self.on_host, host or (name == "__setitem__" and is_host(args[0]))
@@ -72,8 +75,8 @@ class Simulation(TorchFunctionMode):
             self.on_host = outer
         if name == "as_tensor" and device is not None:
             result = result.clone()
-        for x in tree_leaves(result):
-            if isinstance(x, Tensor) and (name in ("as_tensor", "tensor") or not any(x is y for y in given)):
+        for x in _tensors([result]):
+            if not any(x is y for y in given):
                 self._place(x, host and not any(_storage(x) is _storage(y) for y in on_device))
         return result
 
@@ -130,6 +133,16 @@ class Simulation(TorchFunctionMode):
             raise Refused(f"a CUDA graph's step waits for the host: {what}")
 
 
+def _tensors(values):
+    found = []
+    for x in values:
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif isinstance(x, list | tuple):
+            found += _tensors(x)
+    return found
+
+
 def _storage(x):
     with torch._C.DisableTorchFunction():
         return torch.func.debug_unwrap(x).untyped_storage()
@@ -177,6 +190,7 @@ def simulated(card, memory=8 * 10**9):
         patch.setattr(torch.autograd, "_engine_run_backward", run_backward)
         patch.setattr(torch.autocast, "__init__", lambda self, device_type, *a, **k: autocast(self, "cpu", *a, **k))
         patch.setattr(torch, "is_autocast_enabled", lambda *_: is_autocast("cpu"))
+        patch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", lambda x: {"shape": x.shape})
         patch.setattr(torch, "compile", lambda function, **_: function)
         patch.setattr(recurrent_operations, "_is_installed", lambda package: False)
         patch.setattr(kernels, "has_flash_cuda", kernels.has_flash_cuda.__wrapped__)
@@ -184,6 +198,7 @@ def simulated(card, memory=8 * 10**9):
         patch.setattr(kernels, "flash_cuda_backward", _as_kernel(flash.backward))
         patch.setattr(tree_decoder, "Graph", functools.partial(Replayed, simulation=simulation))
         patch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+        patch.setattr(torch.cuda, "synchronize", lambda *_: None)
         patch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
         patch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
         patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= (8, 0))
@@ -192,15 +207,21 @@ def simulated(card, memory=8 * 10**9):
         yield simulation
 
 
+@contextlib.contextmanager
+def unsimulated():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def _as_kernel(function):
     """What a stand-in does inside is not the device's business, nor is its memory."""
 
     def call(*args, **options):
-        if any(is_host(x) for x in tree_leaves((args, options)) if isinstance(x, Tensor)):
+        if any(is_host(x) for x in _tensors([args, *options.values()])):
             raise Refused("a flash kernel got a tensor on the host")
         if args[0].dtype == torch.float32:
             raise Refused("a flash kernel got float32")
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with unsimulated():
             results = function(*args, **options)
         return tuple(x.clone() for x in results)
 
@@ -250,7 +271,7 @@ class Meter(TorchDispatchMode):
 
     def count(self, tensors):
         with torch._C.DisableTorchFunction():
-            for storage in (x.untyped_storage() for x in tensors if isinstance(x, Tensor)):
+            for storage in (x.untyped_storage() for x in tensors):
                 if not hasattr(storage, "counted"):
                     storage.counted = weakref.finalize(storage, self._free, storage.nbytes())
                     self.alive += storage.nbytes()
@@ -262,5 +283,5 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func, _, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
             result = func(*args, **(kwargs or {}))
-        self.count(tree_leaves(result))
+        self.count(_tensors([result]))
         return result

@@ -6,7 +6,7 @@ import pytest
 import torch
 from models.test_families import FAMILIES
 from shrunken import shrunken_model
-from simulated import Refused, kernels_of, simulated
+from simulated import Refused, kernels_of, simulated, unsimulated
 from tiny import FAST, PLAIN, tiny_model, tiny_tokenizer
 from tiny_vision import picture_batch, picture_prompts, tiny_vision_model
 
@@ -36,16 +36,18 @@ def on(card, model):
 
 
 @pytest.fixture(autouse=True)
-def short_rows(monkeypatch):
-    monkeypatch.setattr(room, "PAGE", 8)
+def short_rows_and_a_plain_oracle(monkeypatch):
+    monkeypatch.setattr(room, "PAGE", 4)
     monkeypatch.setattr(tree_decoder, "_STEPS_PER_WAIT", 3)
-    for name, length in {"_SYSTEM": 9, "_QUESTION": 3, "_TOKENS": 5}.items():
+    for name, length in {"_SYSTEM": 9, "_QUESTION": 3, "_TOKENS": 4}.items():
         monkeypatch.setattr(checks, name, length)
+    for name in ("log_prob_gap", "gradient_gap"):
+        monkeypatch.setattr(checks.Oracle, name, unsimulated()(getattr(checks.Oracle, name)))
 
 
-def assert_healthy(card, model):
+def assert_healthy(card, model, in_float32=False):
     with on(card, model) as dtype:
-        findings = list(checks.examine(Patient("", lambda: Policy(model, dtype=dtype))))
+        findings = list(checks.examine(Patient("", lambda: Policy(model, dtype="float32" if in_float32 else dtype))))
     assert not [str(finding) for finding in findings if finding.passed is False], "\n".join(map(str, findings))
     return findings[0].text
 
@@ -58,7 +60,8 @@ def make(kind):
 @pytest.mark.parametrize("card", ["h100", REAL])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_tested_architecture(kind, card):
-    paths = assert_healthy(card, make(kind))
+    """With a top-k of 4 keys, rounding alone changes what sparse attention reads, in ``transformers`` too."""
+    paths = assert_healthy(card, make(kind), in_float32=kind in ("glm_moe_dsa", "deepseek_v4"))
     assert ("prefix tree" in paths) == (kind not in PLAIN)
     if card == "h100" and kind in NEW:
         assert "CUDA graphs" in paths and "flash attention" in paths

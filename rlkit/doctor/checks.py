@@ -113,7 +113,7 @@ class _Exam:
         capacity = decoder.capacity
         decoder.capacity = room.Sizes(1, _SYSTEM + _QUESTION, 3, 4, room.PAGE).tokens(decoder._row_size)
         try:
-            return self._sample(self.prompts[:1] * 3, room.PAGE + 8)
+            return self._sample(self.prompts[:1] * 3, room.PAGE + 4)
         finally:
             decoder.capacity = capacity
             self.engine.rest()

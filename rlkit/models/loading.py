@@ -132,7 +132,7 @@ def load_model(
         if quantised := quantisation.stays_quantised(config, bits, base):
             own = hasattr(config, "quantization_config")
             options = {"device_map": {"": device}} | options | ({} if own else {"quantization_config": bits})
-        if kind is AutoModelForCausalLM and _keeps_its_class(config, adapter):
+        if kind is AutoModelForCausalLM and keeps_its_class(config, adapter):
             kind = AutoModelForImageTextToText
         options |= {"config": config, "dtype": dtype if adapter or lora or frozen or quantised else torch.float32}
         model, report = kind.from_pretrained(base, output_loading_info=True, **trust, **hub, **options)
@@ -180,7 +180,7 @@ def prepare_weights(model: Any, dtype: str | torch.dtype | None) -> torch.dtype:
     return dtype
 
 
-def _keeps_its_class(config: Any, adapter: SavedAdapter | None) -> bool:
+def keeps_its_class(config: Any, adapter: SavedAdapter | None) -> bool:
     """Whether to load a multimodal model whole. ``AutoModelForCausalLM`` would drop the vision tower of some."""
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
         return False

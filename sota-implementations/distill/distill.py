@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import rlkit
 from rlkit.cli.config import PATH, OnlineConfig
@@ -33,6 +33,9 @@ class Config(OnlineConfig):
         self.only_with(self.divergence != "sampled", "--divergence reverse_kl or forward_kl", "teacher_top_k")
         corrections = ("engine_correction", "engine_correction_max", "engine_correction_min")
         self.only_with(self.divergence == "sampled", "--divergence sampled", *corrections)
+
+    def memory_settings(self) -> dict[str, Any]:
+        return super().memory_settings() | {"teacher": self.teacher_model}
 
     def build_teacher(self, student: rlkit.Policy) -> rlkit.Policy:
         teacher = rlkit.models.load_frozen(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import rlkit
 from rlkit.cli.config import ChatConfig
@@ -22,6 +22,9 @@ class Config(ChatConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1e-12, "beta")
+
+    def memory_settings(self) -> dict[str, Any]:
+        return super().memory_settings() | {"reference": True}
 
 
 def main(config: Config) -> None:

@@ -45,6 +45,7 @@ def main(config: Config) -> None:
     tasks, held_out = config.build_tasks()  # rlkit.Tasks: prompts, with their rewards and any env.
     config.seed_generators()
     with rlkit.Run(config.output_dir, config.max_steps, **config.run_settings()) as run:
+        config.plan_memory()
         policy = rlkit.Policy.from_pretrained(config.model, **config.model_settings())
         reference = rlkit.Reference(policy) if config.beta else None
         collector = make_collector(config, config.with_curriculum(tasks), policy)

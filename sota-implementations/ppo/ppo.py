@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import rlkit
 from rlkit.cli.config import PATH, PolicyGradientConfig
@@ -31,6 +32,9 @@ class Config(PolicyGradientConfig):
         super().__post_init__()
         self.at_least(0, "critic_learning_rate", "vf_coef", "cliprange_value")
         self.fractions("gamma", "lam")
+
+    def memory_settings(self) -> dict[str, Any]:
+        return super().memory_settings() | {"critic": self.critic_model}
 
     def build_critic(self, policy: rlkit.Policy) -> rlkit.ValueHead | rlkit.ScalarModel:
         if self.critic_model is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import rlkit
 from rlkit.cli.config import ConversationConfig
@@ -23,10 +24,14 @@ class Config(ConversationConfig):
         super().__post_init__()
         self.at_least(0, "center_rewards_coefficient")
 
+    def memory_settings(self) -> dict[str, Any]:
+        return super().memory_settings() | {"has_head": False}
+
 
 def main(config: Config) -> None:
     pairs, held_out = config.build_conversations()
     with config.build_run() as run:
+        config.plan_memory()
         model = config.build_scalar_model(config.model)
         collector = config.build_collector(pairs, model)
         loss = rlkit.BradleyTerryLoss(model, center_rewards_coefficient=config.center_rewards_coefficient)

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
+from engines.test_local import perturb, requests, worst_gap
 from tiny import gradient, ragged_batch, relative_error, tiny_model
 
-from rlkit import GroupAdvantage, GRPOLoss, Learner, LocalEngine, Policy
+from rlkit import GroupAdvantage, GRPOLoss, Learner, LocalEngine, LoRA, Policy
 from rlkit.errors import RunError
 from rlkit.models.forward.attention import Layer, attend
 from rlkit.models.forward.trunk import Trunk
@@ -83,6 +84,12 @@ def test_the_learner_the_engine_and_the_export_have_the_same_weights(tmp_path):
         weight, *others = (model.get_submodule(name).weight for model in (exported, learners, engine.snapshot.model))
         assert weight.dtype == torch.float16 and all(torch.equal(weight, other) for other in others)
         assert not torch.equal(weight, policy.model.get_submodule(name).weight.half())
+
+
+def test_an_adapter_is_sampled_from_weights_that_the_cpu_cannot_pack():
+    pytest.importorskip("peft")
+    perturb(policy := Policy(LoRA(2).add_to(tiny_model("qwen2", num_hidden_layers=1)), dtype="float16"))
+    assert worst_gap(LocalEngine(policy), requests()[::6]) < 0.05
 
 
 def test_attention_scores_may_be_beyond_the_range_of_float16():

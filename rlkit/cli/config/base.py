@@ -58,6 +58,10 @@ class BaseConfig:
         """The user's Python files that the flags name."""
         return []
 
+    def memory_settings(self) -> dict[str, Any]:
+        """What these flags add to the memory plan's ``Setup``."""
+        return {}
+
     def at_least(self, least: float, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and not least <= value < float("inf"):

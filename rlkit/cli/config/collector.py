@@ -75,6 +75,18 @@ class CollectorConfig(RolloutConfig, EngineConfig):
             }
         return settings
 
+    def memory_settings(self) -> dict[str, Any]:
+        settings = {
+            "prompts": self.prompts_per_step,
+            "rows_per_prompt": self.num_generations,
+            "completion_length": self.max_completion_length,
+            "engine": None if self.ray_workers or self.engine.endswith("-server") else self.engine,
+            "engine_memory_gb": self.engine_memory_gb,
+            "overlaps": bool(self.max_staleness),
+        }
+        prompt = {"prompt_length": self.max_prompt_length} if self.max_prompt_length else {}
+        return super().memory_settings() | settings | prompt
+
     def with_curriculum(self, tasks: rlkit.tasks.TaskSource) -> rlkit.tasks.TaskSource:
         if self.curriculum == "none":
             return tasks

@@ -26,6 +26,11 @@ class ConversationConfig(LearnerConfig, DataConfig):
         self.only_with(self.data, "--data", "eval_data")
         self.only_with_held_out()
 
+    def memory_settings(self) -> dict[str, Any]:
+        rows = {"prompts": self.prompts_per_step, "rows_per_prompt": 2 if self.pairs else 1}
+        length = {"prompt_length": 0, "completion_length": self.max_length} if self.max_length else {}
+        return super().memory_settings() | rows | length
+
     def generated(self, split: str) -> list[dict[str, Any]]:
         """The rows of a run without ``--data``."""
         from rlkit.envs.builtin.stored_sums import sum_demonstrations, sum_preferences

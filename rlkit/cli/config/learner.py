@@ -41,6 +41,8 @@ class LearnerConfig(ModelConfig, RunConfig):
     """The most distinct tokens in a micro-batch. It changes memory and speed, not the gradient."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    check_memory: bool = True
+    """Show the memory plan before loading the model, and refuse a run that clearly cannot fit."""
     train_vision: bool = False
     """Train a vision-language model's tower and connector too. With --lora_r, the adapter reaches them."""
     lora_r: int | None = None
@@ -76,6 +78,21 @@ class LearnerConfig(ModelConfig, RunConfig):
             | {"lora": lora, "shard": True}
             | self.values("gradient_checkpointing", "train_vision")
         )
+
+    def memory_settings(self) -> dict[str, Any]:
+        own = self.values("lora_r", "load_in_4bit", "optim", "gradient_checkpointing", "token_budget")
+        return super().memory_settings() | own
+
+    def plan_memory(self) -> None:
+        """From the model's config alone, so before its weights are downloaded."""
+        from rlkit.cli.config.memory import check_fits  # It imports torch.
+
+        if self.check_memory:
+            check_fits(self.model, self.model_settings(), self.memory_settings())
+
+    def build_policy(self, **options: Any) -> rlkit.Policy:
+        self.plan_memory()
+        return super().build_policy(**options)
 
     def build_scalar_model(self, name: str) -> rlkit.ScalarModel:
         """A reward model or a critic, to be trained."""

@@ -81,6 +81,9 @@ class PolicyGradientConfig(OnlineConfig):
             "beta": self.beta if self.kl_in == "loss" else 0.0,
         }
 
+    def memory_settings(self) -> dict[str, Any]:
+        return super().memory_settings() | {"reference": bool(self.beta)}
+
     def build_reference(self, policy: rlkit.Policy) -> rlkit.Reference | None:
         return rlkit.Reference(policy) if self.beta else None
 

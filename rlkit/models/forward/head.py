@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rlkit.models.forward import kernels, operations
 from rlkit.models.forward.truncation import cuts, kept_tokens
+from rlkit.models.machine import total_memory
 
 _LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**28}
 """On a CPU, what stays in the cache; on a GPU, enough to hide the launches."""
@@ -80,6 +81,16 @@ class _Settings(NamedTuple):
     in_place: bool
 
 
+def scoring_bytes(logits: int, kind: str, memory: int) -> int:
+    """What ``Head.score`` holds to go back through so many logits, on this ``kind`` of device with so many bytes."""
+    at_once = min(logits, _logits_at_once(kind, memory))
+    return 4 * (3 * at_once + min(logits - at_once, _LOGITS_KEPT))
+
+
+def _logits_at_once(kind: str, memory: int) -> int:
+    return min(_LOGITS_AT_ONCE[kind], memory // 256) if kind == "cuda" else _LOGITS_AT_ONCE.get(kind, 2**24)
+
+
 def _logits(products: Tensor, scale: float, softcap: float | None) -> Tensor:
     logits = products.float() if scale == 1 else products.float() * scale
     # The cap is tanh, written as a sigmoid, which is several times as fast on a CPU.
@@ -93,7 +104,8 @@ def _slices(
 
     The first products are taken out of ``kept``.
     """
-    width = max(512, _LOGITS_AT_ONCE.get(hidden.device.type, 2**24) // len(hidden) // 256 * 256)
+    at_once = _logits_at_once(hidden.device.type, total_memory(hidden.device) if hidden.is_cuda else 0)
+    width = max(512, at_once // len(hidden) // 256 * 256)
     for start in range(0, len(weight), width):
         words = slice(start, start + width)
         part = weight[words]

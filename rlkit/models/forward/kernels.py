@@ -42,10 +42,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear_onto(start: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """``start + linear(x, weight, bias)`` for matrices, added before the product is rounded. May change ``start``."""
+    """``start + linear(x, weight, bias)``, added before the product is rounded. May change ``start``."""
     if weight.is_mkldnn or (prefers_onednn(x) and x.numel()):
         return torch.ops.mkldnn._linear_pointwise.binary(x, start, weight, bias, "add")
-    out = start.addmm_(x, weight.T)
+    out = start.flatten(0, -2).addmm_(x.flatten(0, -2), weight.T).view(start.shape)
     return out if bias is None else out.add_(bias)
 
 
