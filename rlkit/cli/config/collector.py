@@ -57,8 +57,8 @@ class CollectorConfig(RolloutConfig, EngineConfig):
         if self.temperature == 0:
             raise InputError("--temperature must be above 0: greedy samples have nothing to learn from.")
         self.only_with_held_out("eval_reward", "eval_num_generations", "eval_temperature", "eval_max_completion_length")
-        if "LOCAL_RANK" in os.environ and (self.ray_workers or self.engine == "vllm"):
-            raise InputError("Under torchrun, --ray_workers and --engine vllm do not work. Use --engine vllm-server.")
+        if "LOCAL_RANK" in os.environ and self.ray_workers:
+            raise InputError("Under torchrun, --ray_workers does not work. To sample on other GPUs, use servers.")
 
     def collector_settings(self) -> dict[str, Any]:
         """For the collector that the flags ask for: ``Collector``, ``AsyncCollector`` or ``RayCollector``."""
