@@ -12,6 +12,7 @@ from typing import Any, Self
 from tensordict import TensorDict
 
 from rlkit.chat import Renderer, as_messages
+from rlkit.chat.processor import Processor
 from rlkit.data import from_rows
 from rlkit.data.media import input_row
 from rlkit.episodes import Session, Trace, to_rows
@@ -56,7 +57,8 @@ class ConversationCollector:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         expect(conversations, "pairs", "rlkit.Conversations(data)")
-        expect(getattr(tokenizer, "tokenizer", tokenizer), "encode", "a tokenizer such as policy.tokenizer")
+        if not isinstance(tokenizer, Processor):
+            expect(tokenizer, "batch_decode", "a tokenizer such as policy.tokenizer")
         if prompts_per_step < 1 or (max_length is not None and max_length < 1):
             raise InputError(f"prompts_per_step and max_length must be above 0, not {prompts_per_step}, {max_length}.")
         if whole_texts and (system_prompt or raw_prompts or chat_template_kwargs):

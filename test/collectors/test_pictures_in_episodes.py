@@ -46,12 +46,12 @@ def test_rewards_get_pil_images_and_a_text_prompt_stays_text(policy):
     seen = []
 
     def reward(prompts, completions, images, **others):
-        seen.append((prompts, {type(x) for x in completions}, images[1], "full_prompts" in others))
+        seen.append((prompts, {isinstance(x, str) for x in completions}, images[1], "full_prompts" in others))
         return nothing(completions)
 
     batch = collect(policy, rlkit.Tasks(ROWS, reward, shuffle=False), 4)
     assert shown(batch) == [row["images"] for row in ROWS for _ in range(2)]
-    wanted = [(["Q", "Q"], {str}, [x.pil() for x in row["images"]], False) for row in ROWS]
+    wanted = [(["Q", "Q"], {True}, [x.pil() for x in row["images"]], False) for row in ROWS]
     assert sorted(map(wanted.index, seen)) == [0, 1, 2, 3]
 
 

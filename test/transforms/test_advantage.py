@@ -86,4 +86,4 @@ def test_gdpo_normalises_each_reward_before_their_sum():
     assert got == approx([x / statistics.stdev(sums) for x in sums], abs=1e-3)
     assert got[3:] == [0, 0, 0]
     batch["reward"][1] = math.nan
-    assert advantages(PerRewardAdvantage(), batch)[:3] == approx([0, 0, 0], abs=0.01)  # The two that are left cancel.
+    assert advantages(PerRewardAdvantage({"right": 2}), batch)[:3] == approx([2**0.5, 0, -(2**0.5)], abs=0.01)
