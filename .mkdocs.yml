@@ -32,6 +32,13 @@ plugins:
 nav:
   - Start:
       - index.md
+      - Train on maths: maths.md
+      - Train an agent: agents.md
+      - Train on images: vision.md
+      - Train on a 24 GB card: sizing.md
+      - Train on eight GPUs: distributed.md
+      - troubleshooting.md
+  - Learn:
       - tutorials.md
       - grpo.md
       - recipes.md
@@ -44,10 +51,8 @@ nav:
       - envs.md
       - tools.md
       - tool-use.md
-      - agents.md
       - other-envs.md
       - endpoint.md
-      - vision.md
   - Parts:
       - batch.md
       - policy.md
@@ -70,16 +75,13 @@ nav:
       - metrics.md
       - report.md
       - loggers.md
-      - troubleshooting.md
   - Scale:
       - devices.md
-      - sizing.md
       - lora.md
       - precision.md
       - export.md
       - async.md
       - ray.md
-      - distributed.md
       - performance.md
   - Reference:
       - architecture.md
