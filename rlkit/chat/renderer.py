@@ -54,13 +54,13 @@ class Context:
 
 
 class Renderer:
-    """A model's chat format, learnt from its template. It keeps nothing of a conversation but caches.
+    """Applies a model's chat template, and parses its replies. It is stateless, apart from caches.
 
     The first time that it is given messages, and tools, it writes and reads back a probe of that kind. It raises
     ``InputError`` if that is lost, and for any message that the template cannot show.
 
     Args:
-        tokenizer: Its own chat template is used. For pictures, pass the processor in its place.
+        tokenizer: Its own chat template is used. For images, pass the processor instead.
         raw: Give the model a string prompt as it is, and not as a user message.
         template_kwargs: For the template, such as ``enable_thinking``.
     """

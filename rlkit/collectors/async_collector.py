@@ -28,7 +28,8 @@ from rlkit.tasks import TaskSource
 
 
 class AsyncCollector(Collector):
-    """A ``Collector`` whose episodes run ahead on a thread. Each ``next`` gives the engine the current weights.
+    """A ``Collector`` that generates ahead of the learner, on a thread. Each ``next`` gives the engine the current
+    weights.
 
     Args:
         tasks: Where the prompts, envs and rewards come from.

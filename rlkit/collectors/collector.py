@@ -26,14 +26,15 @@ class _Draw(NamedTuple):
 
 
 class Collector:
-    """An endless iterator of batches, each of ``prompts_per_step`` whole groups, ordered by id.
+    """Collects rollouts: an endless iterator of batches, each of ``prompts_per_step`` whole groups, ordered by id.
 
     Args:
-        tasks: Where the prompts, envs and rewards come from. If it has ``observe``, it hears how each task went.
-        engine: Samples the turns.
+        tasks: Where the prompts, envs and rewards come from. If it has ``observe``, that is called with each task's
+            rewards.
+        engine: The inference engine.
         prompts_per_step: Groups in a batch. A task whose prompt is too long is replaced by the next.
         refills: Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal.
-            If that does not fill the batch, such groups do.
+            If the batch is still not full, it is filled with such groups.
         settings: The fields of ``RolloutSettings`` and of ``Sampling``: ``num_generations``, ``max_completion_length``,
             ``temperature``, ``seed`` and the rest.
     """

@@ -28,16 +28,16 @@ _HELD_OUT_TOKENS = 65_536
 
 
 class ConversationCollector:
-    """An endless iterator of batches in which the assistant's tokens, with its end tokens, are ``sampled``.
+    """An endless iterator of batches whose loss mask, ``sampled``, covers the assistant's tokens and EOS.
 
     A conversation is a group. A pair is a group of two episodes, with a ``reward`` of 1 for the chosen and 0 for
     the rejected.
 
     Args:
         conversations: The data.
-        tokenizer: Its own chat template is used. For pictures, pass ``policy.processor`` in its place.
+        tokenizer: Its own chat template is used. For images, pass ``policy.processor`` instead.
         prompts_per_step: Conversations, or pairs, in a batch.
-        max_length: One with a longer row is skipped and counted, and the next takes its place.
+        max_length: A conversation with a longer row is skipped and counted, and the next takes its place.
         whole_texts: For a reward model: each side is one row, as ``rlkit.rewards.RewardModel`` will read it.
         system_prompt: Put before a prompt that has no system message.
         raw_prompts: Give the model a string prompt as it is, and not as a user message.

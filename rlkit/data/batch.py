@@ -46,8 +46,8 @@ _WRITERS = {
 def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     """Build a batch from plain dicts.
 
-    Each row needs ``{"tokens": {"id": [...], "sampled": [...]}}``; other token fields are floats, but for
-    ``turn``, ``policy_version`` and ``experts``. ``episode``
+    Each row needs ``{"tokens": {"id": [...], "sampled": [...]}}``, where ``sampled`` is the loss mask.
+    Other token fields are floats, except ``turn``, ``policy_version`` and ``experts``. ``episode``
     defaults to the row's number, ``group`` and ``part`` to 0, ``temperature`` to 1, and ``reward`` to NaN.
     ``rewards``, ``metrics`` and ``sampling`` are dicts of floats. Any other key becomes a column of Python values.
     """

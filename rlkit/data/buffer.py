@@ -52,20 +52,20 @@ class _Draws(torchrl.data.RandomSampler):
 
 
 class ReplayBuffer(torchrl.data.ReplayBuffer):
-    """Keeps copies of rows of any length, and gives back batches of whole groups, none twice in one batch.
+    """Stores copies of rows of any length, and samples batches of whole groups without replacement.
 
     Sizes count groups, or episodes with ``unit="episode"``. The roles of each stay together. Compute
     advantages before the buffer.
 
     Args:
-        capacity: Beyond it, the oldest leave.
-        unit: What is kept and drawn as a whole.
+        capacity: The maximum size. Beyond it, the oldest are evicted.
+        unit: Whether groups or episodes are stored and sampled as a whole.
         batch_size: What ``sample`` draws by default.
-        max_uses: Drop what has been drawn this often.
-        max_staleness: Drop what has a token drawn more than this many versions of ``policy`` ago.
-        policy: Its ``version`` is the present one.
+        max_uses: Evict an entry after it has been sampled this many times.
+        max_staleness: Evict an entry that has a token generated more than this many versions of ``policy`` ago.
+        policy: Staleness is measured from its ``version``.
         alpha: A chance of being drawn is in proportion to ``priority ** alpha``; 0 ignores priorities.
-        seed: Decides the draws.
+        seed: The seed for sampling.
     """
 
     def __init__(

@@ -19,15 +19,15 @@ from rlkit.models import Policy
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are drawn. Nothing else applies: the model's ``generation_config.json`` gives only end tokens.
+    """Sampling parameters. Only the EOS tokens are read from the model's ``generation_config.json``.
 
     Attributes:
         temperature: 0 is greedy.
         top_p: Keep the likeliest tokens that together reach this probability.
         top_k: Keep this many tokens; 0 keeps all.
         stop: Strings that end a turn. The token that completes one is kept.
-        stop_token_ids: Tokens that end a turn, beside the model's own.
-        ignore_eos: Do not stop at the model's own end tokens.
+        stop_token_ids: Tokens that end a turn, in addition to the model's EOS tokens.
+        ignore_eos: Do not stop at the model's EOS tokens.
     """
 
     temperature: float = 1.0
@@ -56,15 +56,15 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One turn to sample. The object is its own handle.
+    """A request to generate one turn. The object itself identifies the request to the engine.
 
     Attributes:
         prompt: Token ids.
         max_tokens: The most tokens to draw, the stop token included.
-        seed: Names the request's random stream; below ``2**63``.
-        sampling: How to draw.
-        continues: A later request may extend this one, so its cache is worth keeping.
-        media: What the placeholders among the ids stand for.
+        seed: The seed for this request's sampling; below ``2**63``.
+        sampling: The sampling parameters.
+        continues: A later request may extend this one, so its KV cache is worth keeping.
+        media: The images that replace placeholder tokens in the prompt.
     """
 
     prompt: Sequence[int]
@@ -86,7 +86,7 @@ class Generation:
 
     Attributes:
         ids: The tokens drawn, the stop token included.
-        log_probs: Under the distribution that each was really drawn from: tempered, and cut.
+        log_probs: Each token's log-prob under the sampling distribution, after temperature, top-k and top-p.
         versions: The policy version that drew each.
         stop_reason: ``"stop"`` or ``"length"``.
         experts: For routing replay, where the engine reports it: what a mixture's routers chose for the prompt and for
@@ -116,13 +116,13 @@ Finished = list[tuple[Request, Generation]]
 
 
 class Engine(ABC):
-    """Samples from a copy of a policy's weights. Its caller drives it: ``add`` requests, then ``step``.
+    """An inference engine with a copy of a policy's weights. Its caller drives it: ``add`` requests, then ``step``.
 
     Attributes:
         version: The policy version that the engine holds; ``None`` while it holds none.
         follows: Whether ``step`` syncs by itself. Switch it off where another thread may be in the middle of an
             update, and call ``sync`` when it is not.
-        end_tokens: Every end token of the tokenizer, the config and the generation config.
+        end_tokens: Every EOS token of the tokenizer, the config and the generation config.
         context_length: The most tokens of a prompt and its completion together, if there is a limit.
     """
 

@@ -32,7 +32,7 @@ def check_env(
     max_turns: int = 16,
     timeout: float = 10.0,
 ) -> list[str]:
-    """The faults found, each with its remedy. An empty list means none.
+    """Test an env without a model. Returns the problems found, each with its fix; an empty list means none.
 
     Args:
         source: Tasks, whose position is kept, or what makes the env, such as its class.

@@ -28,7 +28,7 @@ class Step:
 
 
 class Env(Protocol):
-    """One episode, in messages. Each method may be ``async``.
+    """A multi-turn environment for one episode, which reads and writes chat messages. Each method may be ``async``.
 
     Three members are optional. ``tools``, read after ``reset``, is a list of JSON schemas for the chat
     template; with it, the model's tool calls are parsed into ``message["tool_calls"]``. ``on_episode_end(stop_reason)``

@@ -27,7 +27,7 @@ from rlkit.tasks import Prompt
 
 
 class LimitReached(Exception):
-    """A call was not made.
+    """A call to the model was refused, because the episode has reached a limit on turns or tokens.
 
     Attributes:
         reason: The stop reason of an episode that ends here: ``"max_turns"`` or ``"length"``.
@@ -60,7 +60,7 @@ class Session:
         renderer: The model's chat format.
         settings: The limits, and how to sample.
         context_length: The model's.
-        continues: Whether later calls are likely to extend earlier ones, so that an engine should keep their cache.
+        continues: Whether later calls are likely to extend earlier ones, so that an engine should keep their KV cache.
         generate: Answers a request. By default, that is left to the ``EpisodeRunner`` that drives the coroutine.
 
     Attributes:

@@ -15,20 +15,20 @@ class RolloutSettings:
     """The settings of a group of episodes.
 
     Attributes:
-        num_generations: Episodes for each task.
+        num_generations: Rollouts per prompt: the group size.
         max_completion_length: The most tokens that an episode may sample. Its stop reason is then ``"length"``.
-        max_turn_length: The most tokens of one turn. The env gets a turn that was cut as it stands. If that
+        max_turn_length: The most tokens of one turn. A truncated turn is still passed to the env. If that
             is the last turn, the stop reason is ``"length"``.
         max_turns: The most turns. The stop reason is then ``"max_turns"``.
         max_prompt_length: A longer prompt is skipped and counted, as is one that fills the model's context.
         env_timeout: Seconds for one call of an env, without its time in a queue. The episode then ends with
             ``"timeout"``, not scored.
         episode_timeout: The same for a whole episode, checked whenever it is not sampling.
-        sampling: How tokens are drawn.
+        sampling: The sampling parameters.
         raw_prompts: Give the model a string prompt as it is, and not as a user message.
         chat_template_kwargs: For the chat template, such as ``enable_thinking``.
-        seed: With the task's id, the sample and the turn, it names each random stream.
-        min_generations: Play so many episodes first, and the others only if their rewards differ.
+        seed: Seeds each request, together with the task's id, the sample and the turn.
+        min_generations: Sample this many episodes first, and the others only if their rewards differ.
     """
 
     num_generations: int = 8

@@ -18,7 +18,7 @@ from rlkit.tasks import Prompt, Task
 
 @dataclass(slots=True)
 class Call:
-    """One request to the policy, as it was really sampled: a turn.
+    """One turn: a request to the policy, with the exact tokens that it read and generated.
 
     Attributes:
         input: What the model read.
@@ -27,7 +27,7 @@ class Call:
         messages: The conversation that it answered.
         reply: The generation as the assistant's message.
         text: The generation as text, with any tool calls as they were written.
-        trained: Whether its tokens carry loss.
+        trained: Whether its tokens are in the loss mask.
         reward: Goes on its last token.
         token_rewards: Empty, or one more reward for each of its tokens.
         turn: Its number in the episode, from 1. By default, its place in the trace.
@@ -58,7 +58,7 @@ class Call:
 
 @dataclass(slots=True)
 class Trace:
-    """An episode: plain data, with nothing running.
+    """The record of an episode (a rollout, or trajectory), as plain data.
 
     Attributes:
         task: What it was given.

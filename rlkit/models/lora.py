@@ -15,11 +15,11 @@ from rlkit.models.multimodal import frozen_weights, modules_of
 
 @dataclass(frozen=True)
 class LoRA:
-    """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` draws its start.
+    """A low-rank adapter, under peft's names: its output is scaled by ``alpha / r``. ``seed`` initialises it.
 
-    ``"all-linear"`` is every linear layer of the text model but the output, and a mixture's experts. A vision
+    ``"all-linear"`` is every linear layer of the text model except the LM head, and MoE experts. A vision
     tower and its connector are left out, unless the model is loaded with ``train_vision``. So is a Mamba layer's
-    output, since the fused kernel that plain ``transformers`` trains with would pass over its adapter.
+    output, since the fused kernel that plain ``transformers`` trains with would skip its adapter.
     """
 
     r: int = 16

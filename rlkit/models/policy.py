@@ -31,7 +31,7 @@ _LOGITS_AT_ONCE = 2**25
 
 @dataclass(frozen=True)
 class Scores:
-    """What a policy makes of a batch: ``[N, T]`` in fp32 on its device, 0 where a token was not sampled."""
+    """A policy's per-token outputs for a batch: ``[N, T]`` in fp32 on its device, 0 where a token was not sampled."""
 
     log_prob: Tensor
     entropy: Tensor
@@ -40,20 +40,20 @@ class Scores:
 
 
 class Policy(Pretrained):
-    """Scores batches with a ``transformers`` causal LM, and tells engines when its weights have changed.
+    """Computes log-probs with a ``transformers`` causal LM, and tells engines when its weights have changed.
 
     Trainable weights are converted to fp32, so that any optimiser is safe. The generation config gains the
-    chat template's end tokens. The model is otherwise left as it is.
+    chat template's EOS tokens. The model is otherwise left as it is.
 
     Args:
         model: The model, with or without a peft LoRA adapter.
-        tokenizer: Needed to collect and to export, not to score text. For pictures, pass the processor in its place.
-        dtype: The format of matrix products: ``"auto"``, ``"float32"``, ``"bfloat16"`` or ``"float16"``. By
+        tokenizer: Needed to collect and to export, not to score text. For images, pass the processor instead.
+        dtype: The compute dtype: ``"auto"``, ``"float32"``, ``"bfloat16"`` or ``"float16"``. By
             default, bfloat16 if the model is stored in it, else float32. float16 needs a ``Learner``'s loss scaling.
 
     Attributes:
-        processor: Gives a picture its tokens and tensors; ``None`` if the model takes only text.
-        version: Rises whenever a torch optimiser steps the weights, and on ``mark_updated``.
+        processor: Turns an image into tokens and tensors; ``None`` if the model takes only text.
+        version: Incremented whenever a torch optimiser steps the weights, and on ``mark_updated``.
     """
 
     _auto_class = AutoModelForCausalLM

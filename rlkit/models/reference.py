@@ -20,7 +20,7 @@ from rlkit.models.weights.twin import twin_with
 
 
 class Reference:
-    """The policy, frozen as it is now.
+    """The reference model for a KL penalty: a frozen copy of the policy as it is now.
 
     Only the trainable weights are copied, in its dtype. Under LoRA that is the adapter, so there is no second
     model, and an adapter that training began from belongs to the reference.

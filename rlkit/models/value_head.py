@@ -12,7 +12,7 @@ from rlkit.models.scalar import values_before
 
 
 class ValueHead(nn.Module):
-    """A linear layer on the policy's last hidden state, starting at 0. The value loss also trains the policy's body.
+    """A linear layer on the policy's last hidden state, starting at 0. The value loss also trains the policy.
 
     The layer is this module's only weight, and is not part of the policy's export.
     """

@@ -17,7 +17,7 @@ Aggregation = Callable[[TensorDict, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class TokenMean:
-    """Every token of the batch weighs the same (DAPO)."""
+    """Token-level loss: the mean over all the sampled tokens of the batch (DAPO)."""
 
     def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
         return counted / batch["tokens", "sampled"][counted].sum().clamp(min=1)
@@ -25,7 +25,7 @@ class TokenMean:
 
 @dataclass(frozen=True)
 class SequenceMean:
-    """Every episode weighs the same, however long it is (GRPO, GSPO)."""
+    """Sequence-level loss: the mean over each episode's tokens, and then over episodes (GRPO, GSPO)."""
 
     def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
         return counted / ((first_rows(batch) & counted).sum() * episode_tokens(batch)).clamp(min=1)
@@ -47,7 +47,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class GroupMean:
-    """Every prompt weighs the same, and so does every token of its group (ScaleRL)."""
+    """Prompt-level loss: the mean over each group's tokens, and then over groups (ScaleRL)."""
 
     def __call__(self, batch: TensorDict, counted: Tensor) -> Tensor:
         tokens = sum_by(batch["tokens", "sampled"].sum(1) * counted, batch["group"])

@@ -24,14 +24,14 @@ class _Bounds:
 
 
 class Truncated(_Bounds):
-    """The ratio, held within the bounds."""
+    """Truncated importance sampling: the weight p_old / p_engine, clamped to the bounds."""
 
     def __call__(self, ratio: Tensor) -> Tensor:
         return ratio.clamp(self.low, self.high)
 
 
 class Masked(_Bounds):
-    """The ratio, or 0 if it is outside the bounds."""
+    """Masked importance sampling: the weight p_old / p_engine, or 0 if it is outside the bounds."""
 
     def __call__(self, ratio: Tensor) -> Tensor:
         return torch.where((self.low <= ratio) & (ratio <= self.high), ratio, 0)

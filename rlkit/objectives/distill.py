@@ -28,7 +28,7 @@ class LogitDistillLoss(OnlineObjective):
     """The KL between the student's and the teacher's next-token distributions, before each token that was sampled.
 
     It has less noise than ``DistillLoss``, and costs more products with each model's head. The teacher runs within
-    each pass. Both distributions are tempered, and neither is cut by top-p or top-k.
+    each pass. Both distributions use the sampling temperature, and neither uses top-p or top-k.
 
     Args:
         student: What is trained.

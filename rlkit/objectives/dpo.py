@@ -23,7 +23,7 @@ _LOSSES: dict[str, Callable[[Tensor, float], Tensor]] = {
 
 
 class DPOLoss(PairObjective):
-    """A loss on the gap between the chosen and the rejected episode in log (policy / reference).
+    """Direct preference optimisation: a loss on log (policy / reference) of the chosen minus the rejected episode.
 
     Reads ``("tokens", "ref_log_prob")``, so the reference is run once however many updates a batch serves.
 

@@ -17,7 +17,7 @@ from rlkit.objectives.reinforce import Reinforce
 class DPPOLoss(Reinforce):
     """A token stops learning once its probability has moved too far from the engine's, in its advantage's direction.
 
-    The distance is between two coin flips: this token, or any other. So a rare token may grow many times over, which
+    The distance is between binary distributions: this token, or any other. So a rare token may grow many times, which
     a clip on the ratio would stop.
 
     Args:

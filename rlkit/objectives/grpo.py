@@ -19,13 +19,13 @@ from rlkit.objectives.trust_regions import CISPO, SAPO, Clip, TrustRegion
 
 
 class GRPOLoss(OnlineObjective):
-    """A trust region on current / old, weighted by the bounded ratio old / engine.
+    """The clipped policy-gradient loss on p_current / p_old, with truncated importance sampling by p_old / p_engine.
 
     Reads ``("tokens", "advantage")`` and, if they are there, ``old_log_prob`` and ``engine_log_prob``.
 
     Args:
         policy: What is trained.
-        ratio: Each token's own, or the geometric mean over its episode.
+        ratio: Whether the probability ratio is per token, or its geometric mean over the episode (GSPO).
         trust_region: ``Clip()`` by default.
         settings: Those of ``OnlineObjective``: ``aggregation``, ``correction``, ``beta``, ``entropy_coef`` and
             ``router_aux_loss_coef``.

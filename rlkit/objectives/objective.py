@@ -19,7 +19,7 @@ with keeping_start_method(), keeping_environment():
 
 
 class Objective(LossModule):
-    """A loss that is a weighted sum over rows, so that micro-batches and ranks only add.
+    """A loss that is a weighted sum over rows, so that it can be accumulated over micro-batches and ranks.
 
     ``loss(batch)`` returns scalars under ``loss_*`` keys; their sum is what to minimise. Under ``metrics`` are
     detached vectors, a value per token or per episode. The learner joins them and logs their mean or, for a name
@@ -30,10 +30,10 @@ class Objective(LossModule):
 
     Args:
         model: What is trained: a ``Policy``, or another module with a ``backbone``.
-        aggregation: How much each token weighs.
+        aggregation: How token losses are averaged.
 
     Attributes:
-        unit: Rows with the same value of this key are never parted, unless ``splits_episodes``.
+        unit: Rows with the same value of this key stay in one micro-batch, unless ``splits_episodes``.
         splits_episodes: Whether no row's loss or metrics depend on another's, so that an episode's rows may go in
             different passes. A subclass with its own ``losses`` or ``terms`` has to say so itself.
     """

@@ -33,7 +33,7 @@ class Pass:
         scores: The policy's, with their gradient.
         tokens: The batch's token fields.
         log_ratio: ``[N, T]``, log of current / old. Without ``old_log_prob``, old is this very pass, detached.
-        correction: ``[N, T]``, old / engine within its bounds; 1 without ``engine_log_prob``.
+        correction: ``[N, T]``, the importance weight p_old / p_engine after its bounds; 1 without ``engine_log_prob``.
     """
 
     batch: TensorDict
@@ -44,12 +44,12 @@ class Pass:
 
 
 class OnlineObjective(Objective):
-    """Scores sampled rows once, and adds the regularisers to what a subclass makes of the pass in ``terms``.
+    """The base of online RL losses: runs one forward pass, and adds the regularisers to a subclass's ``terms``.
 
     Args:
         policy: What is trained.
-        aggregation: How much each token weighs, in every term. ``TokenMean()`` by default.
-        correction: For the gap between the engine and the learner: ``Truncated``, ``Masked`` or ``None``.
+        aggregation: How token losses are averaged, in every term. ``TokenMean()`` by default.
+        correction: Importance sampling for off-policy rollouts: ``Truncated``, ``Masked`` or ``None``.
         beta: The weight of KL(policy || reference) at each sampled token. It needs ``("tokens", "ref_log_prob")``.
         entropy_coef: The weight of the entropy bonus.
         router_aux_loss_coef: The weight of a mixture of experts' load-balancing loss.

@@ -24,8 +24,8 @@ class PPOLoss(GRPOLoss):
         policy: What is trained.
         critic: A ``ValueHead`` on the policy, which costs no second pass, or a ``ScalarModel``.
         vf_coef: The weight of the value loss.
-        cliprange_value: A value stops learning once it has moved this far towards its target; ``None`` never does.
-        critic_learning_rate: By default 1e-4 for a head, and 1e-5 for a model. The critic's gradient is clipped apart.
+        cliprange_value: The clipping range of the value loss; ``None`` turns value clipping off.
+        critic_learning_rate: By default 1e-4 for a head, and 1e-5 for a model. The critic's gradient has its own clip.
         settings: Those of ``GRPOLoss``.
     """
 

@@ -25,7 +25,7 @@ _SCORE = re.compile(r"\bscore[*\s]*:[*\s]*(\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\
 
 
 class Judge:
-    """Asks a model to grade each completion, and gives its score on a scale of 0 to 1.
+    """LLM-as-a-judge: asks a model at an OpenAI-compatible API to grade each completion, from 0 to 1.
 
     A request that fails, or a verdict that does not end in a score, gives ``None``. If all of a group do, it raises.
 
@@ -34,13 +34,13 @@ class Judge:
         model: The judge's name at the endpoint.
         criteria: What a good response is.
         columns: Columns that the judge also sees, such as a reference answer.
-        pictures: Send it the pictures of the prompt and of ``columns``. Turn this off for a judge that takes only text.
+        pictures: Send it the images of the prompt and of ``columns``. Turn this off for a judge that takes only text.
         api_key_env: The environment variable that holds the key. Without it, no key is sent.
         scale: The judge's best score.
         timeout: Seconds per attempt.
         retries: Further attempts after a connection error, a rate limit or a server error. The pause between
             them is what the server asks for, or else doubles from 0.5 s up to 8 s.
-        max_concurrency: The most requests at once from this process. It is lowered while the server turns some away.
+        max_concurrency: The most requests at once from this process. It is lowered while the server rejects some.
         request: More fields for the request, such as ``temperature``.
         name: The reward's name in metrics.
     """

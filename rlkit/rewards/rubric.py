@@ -40,13 +40,13 @@ class Scores:
 
 
 class Rubric:
-    """Reward functions with their weights.
+    """A weighted sum of reward functions.
 
     Each is called once per group, by keyword, with ``prompts``, ``completions``, ``completion_ids`` and
-    each column of the task as lists, and returns a float or ``None`` per completion. In the place of a float, it may
+    each column of the task as lists, and returns a float or ``None`` per completion. Instead of a float, it may
     return a list with one for each of the completion's ids.
 
-    Functions that await, and ``@threadsafe`` ones, run beside sampling. Others run on the main thread, one call at a
+    Functions that await, and ``@threadsafe`` ones, run during generation. Others run on the main thread, one call at a
     time, as TRL's do: many use signals or global state.
 
     Args:

@@ -14,7 +14,7 @@ from rlkit.rewards.text import Completion, completion_text, replies
 
 
 def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **kwargs: Any) -> list[float | None]:
-    """1 where the text outside any reasoning block is ``answer``, or one of a list of them, but for outer spaces."""
+    """1 where the text outside any reasoning block is ``answer``, or one of a list of them, once stripped."""
     pairs = zip(replies(completions, kwargs.get("prompts")), map(references, answer), strict=True)
     return [float(reply.strip() in accepted) if accepted else None for reply, accepted in pairs]
 
@@ -38,7 +38,7 @@ def regex_format(pattern: str) -> RewardFunction:
 
 
 def length_penalty(max_tokens: int, free_tokens: int = 0) -> RewardFunction:
-    """A reward of 0 up to ``free_tokens``, which falls in a line to -1 at ``max_tokens`` and stays there."""
+    """A reward of 0 up to ``free_tokens``, which falls linearly to -1 at ``max_tokens`` and stays there."""
     if not 0 <= free_tokens < max_tokens:
         raise InputError(f"length_penalty needs 0 <= free_tokens < max_tokens. Got {free_tokens} and {max_tokens}.")
 

@@ -21,16 +21,16 @@ _MEMORY = 32
 
 
 class DifficultyCurriculum:
-    """Goes through a source, and passes over the prompts whose groups are unlikely to have different rewards.
+    """Wraps a task source, and skips the prompts whose groups are unlikely to have different rewards.
 
-    A prompt's *streak* is how many of its latest groups in a row had no spread: positive if it was solved, and negative
-    if it was hopeless. For each streak, the curriculum measures how often a prompt's next group does have spread. A
+    A prompt's *streak* is how many of its latest groups in a row had equal rewards: positive for successes, and
+    negative for failures. For each streak, the curriculum measures how often a prompt's next group's rewards vary. A
     prompt is kept in proportion to that rate. One that has not been tried is always kept.
 
     Args:
         source: ``Tasks``, a ``Mixture``, or another source whose tasks have a ``key``.
         min_probability: The least chance that a prompt is kept in an epoch, so that none is lost for good.
-        seed: Decides which prompts are passed over.
+        seed: Decides which prompts are skipped.
     """
 
     def __init__(self, source: TaskSource, min_probability: float = 0.05, seed: int = 0) -> None:

@@ -14,7 +14,7 @@ from rlkit.tasks.messages import Prompt
 
 @dataclass(frozen=True)
 class Task:
-    """One draw from a task source. All the episodes of a group play the same task.
+    """One draw from a task source. All the episodes (rollouts) of a group have the same task.
 
     Attributes:
         id: The number of the draw. It becomes the batch's ``group``; a collector raises one that is not above all
@@ -32,7 +32,7 @@ class Task:
         pictures: Those of the row's ``image`` or ``images`` column. ``prompt`` has them in their places.
         text: The row's prompt, if that was plain text and ``prompt`` is a message for its pictures' sake.
         drawn_from: Set by a ``Mixture``: the name of the source, and the task as that source gave it.
-        agent: Plays each episode in the place of an env, as ``agent(task, endpoint)``.
+        agent: Runs each episode instead of an env, as ``agent(task, endpoint)``.
     """
 
     id: int

@@ -25,20 +25,20 @@ logger = logging.getLogger(__name__)
 
 
 class Tasks:
-    """Draws tasks from rows of data, and starts again when they run out.
+    """A dataset of prompts with their rewards. It draws tasks from the rows, epoch after epoch.
 
     Args:
         source: Whatever ``read_rows`` reads.
         rewards: Reward functions, or a ``Rubric`` with their weights. None is called here.
         env: Makes the ``Env`` of each episode.
-        agent: In the place of an env: ``solve(task, endpoint)``, plain or async, which returns its reward.
+        agent: Instead of an env: ``solve(task, endpoint)``, plain or async, which returns its reward.
         system_prompt: Put before a prompt that has no system message, unless the row has a ``system`` column.
         prompt_column: By default the first of ``prompt``, ``question`` and ``problem``, in any letter case; else a
             conversation without its last reply, or an ``instruction`` with its ``input``.
         prompt_optional: Whether rows may lack a prompt. With an env or an agent they always may.
         columns: New names for columns, as ``{"old": "new"}``. A dotted name reads a nested value.
         split: The part of a source that has several.
-        shuffle: Whether each epoch has an order of its own. A stream keeps its order.
+        shuffle: Whether to shuffle the rows in each epoch. A stream keeps its order.
         seed: Decides the orders, and the tasks' own seeds.
     """
 

@@ -30,7 +30,7 @@ _MOST_STREAMED = 100_000
 
 
 class Evaluator:
-    """Runs each task once, with the same random streams every time. It changes no training result.
+    """Evaluates on held-out tasks, with the same seeds every time. Evaluating does not affect training.
 
     Args:
         tasks: ``Tasks``, a ``Mixture`` or a list of ``Task``. One without a length may have up to 100,000.

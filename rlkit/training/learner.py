@@ -38,7 +38,7 @@ _LEAST_SCALE = 2**-8
 
 
 class Learner:
-    """Minimises an objective. The gradient does not depend on how a batch is split into micro-batches.
+    """The trainer: minimises an objective, with gradient accumulation. Micro-batching does not change the gradient.
 
     Under ``torchrun`` it shards the objective's models. Give every rank the same batch: each works on its share.
     In float16 it scales the loss, and does an update again with half the scale if its gradient overflows.
@@ -55,7 +55,7 @@ class Learner:
         max_grad_norm: Clip the gradient to this norm; ``None`` does not clip.
         token_budget: The most distinct tokens in a micro-batch, its trunk included; chosen for the machine by
             default. It is halved when a GPU runs out of memory.
-        epochs: Passes over each batch.
+        epochs: Passes over each batch (PPO epochs).
         mini_batches: Optimiser updates in each pass.
         seed: Decides the mini-batches.
     """

@@ -32,7 +32,7 @@ from rlkit.training.thumbnails import with_file_names, write_thumbnails
 
 
 class Run:
-    """Wraps the loop that a recipe writes out.
+    """Adds logging, evaluation, checkpoints and resuming to your training loop.
 
     ::
 
@@ -43,12 +43,12 @@ class Run:
     Args:
         output_dir: By default, a fresh folder under ``runs/``.
         max_steps: A step is one batch, with all its updates.
-        eval_steps: Also evaluate this often, beside before the first step and after the last, and keep the best model.
+        eval_steps: Evaluate every this many steps, as well as at the start and the end, and keep the best model.
         save_steps: Save a checkpoint this often, after the last step, and when stopped. 0 saves none.
         save_minutes: Also save when this long has passed without a checkpoint. The next checkpoint replaces that one.
-        save_total_limit: How many of the last checkpoints to keep, beside the best.
-        resume: Go on with the run in ``output_dir``, if there is one.
-        merge_lora: Export a whole model in the place of an adapter.
+        save_total_limit: How many of the last checkpoints to keep, in addition to the best.
+        resume: Resume the run in ``output_dir``, if there is one.
+        merge_lora: Export the merged model instead of the LoRA adapter.
         report_to: Trackers, as for ``Loggers``.
         recipe: The name of what is run.
         config: The resolved config, as YAML.

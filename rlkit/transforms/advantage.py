@@ -79,7 +79,7 @@ class LeaveOneOutAdvantage(GroupAdvantage):
 
 
 class PerRewardAdvantage(GroupAdvantage):
-    """GDPO's advantage: each of ``rewards`` is normalised in its group, and their weighted sum over the batch.
+    """GDPO's advantage: normalises each of ``rewards`` in its group, and then their weighted sum over the batch.
 
     A reward with a wide range then cannot drown the others. Shaping changes only ``reward``, and so has no effect.
 

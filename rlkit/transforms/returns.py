@@ -14,7 +14,7 @@ from rlkit.transforms.transform import Transform
 
 
 class GAE(Transform):
-    """Generalised advantage estimation. The value after an episode's last token is 0, even if it was cut off.
+    """Generalised advantage estimation. The value after an episode's last token is 0, even if it was truncated.
 
     An episode that was not scored has no target to learn from, so it is ``masked``.
 

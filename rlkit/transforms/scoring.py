@@ -13,7 +13,7 @@ from rlkit.transforms.transform import Transform
 
 
 class OldLogProb(Transform):
-    """Scores the batch under the policy as it is now. ``Learner`` does so itself when it updates more than once."""
+    """Writes ``old_log_prob`` from the current policy. ``Learner`` does so itself when it updates more than once."""
 
     in_keys = (("tokens", "id"), ("tokens", "sampled"))
     out_keys = (("tokens", "old_log_prob"),)
@@ -28,7 +28,7 @@ class OldLogProb(Transform):
 
 
 class ReferenceLogProb(Transform):
-    """Scores the batch under a model that is not trained: a ``Reference``, or a teacher's frozen ``Policy``.
+    """Writes ``ref_log_prob`` from a model that is not trained: a ``Reference``, or a teacher's frozen ``Policy``.
 
     A mixture of experts makes its own choices here: those in the batch are the policy's.
     """

@@ -17,7 +17,7 @@ _WRITTEN = ("reward", ("tokens", "reward"))
 
 
 class WeightedReward(Transform):
-    """Makes ``reward`` anew from ``rewards.<name>``, so it comes before other shaping.
+    """Recomputes ``reward`` as a weighted sum of ``rewards.<name>``. Apply it before other reward shaping.
 
     As in a ``Rubric``, a reward that is missing for an episode takes its group's mean, and so gives no advantage.
 
@@ -71,7 +71,7 @@ class OverlongPenalty(Transform):
 
 
 class TruncationPenalty(Transform):
-    """Takes ``penalty`` from the reward of each episode that was cut off: its stop reason is ``"length"``."""
+    """Subtracts ``penalty`` from the reward of each truncated episode: one whose stop reason is ``"length"``."""
 
     in_keys = ("stop_reason", *REWARD_KEYS)
     out_keys = _WRITTEN
@@ -85,7 +85,7 @@ class TruncationPenalty(Transform):
 
 
 class MaskTruncated(Transform):
-    """Leaves the episodes that were cut off out of the loss. Their rewards still count in their group's baseline."""
+    """Leaves truncated episodes out of the loss. Their rewards still count in their group's baseline."""
 
     in_keys = ("stop_reason",)
     out_keys = ("masked",)
@@ -95,7 +95,7 @@ class MaskTruncated(Transform):
 
 
 class KLPenalty(Transform):
-    """KL in the reward: each sampled token pays ``beta * (log-prob - reference's log-prob)``.
+    """A KL penalty in the reward: each sampled token's reward loses ``beta * (log-prob - reference's log-prob)``.
 
     The log-prob is ``old_log_prob`` if the batch has it, else ``engine_log_prob``, which costs no pass.
     """

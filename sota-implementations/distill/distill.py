@@ -1,4 +1,4 @@
-"""On-policy distillation: the student samples, and moves towards a teacher's opinion of each token."""
+"""On-policy distillation: train the student to match a teacher's probabilities on its own samples."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DPO: raise the chosen reply of each pair above the rejected one, relative to the model as it began."""
+"""DPO: train on preference pairs, to prefer each chosen reply more than the reference model does."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rlkit.cli.config import ChatConfig
 @dataclass(kw_only=True)
 class Config(ChatConfig):
     beta: float = 0.1
-    """The higher, the closer the policy stays to the reference."""
+    """DPO's beta. The higher it is, the closer the policy stays to the reference model."""
     loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
     """DPO, SLiC or IPO."""
 

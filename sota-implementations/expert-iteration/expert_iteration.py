@@ -15,7 +15,7 @@ class Config(LearnerConfig, CollectorConfig):
     min_reward: float | None = 1.0
     """Keep only episodes with at least this reward; null keeps the best, however bad."""
     max_uses: int = 1
-    """The steps for which a kept episode is learnt from."""
+    """For how many steps each kept episode is trained on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""GRPO: sample a group of completions for each prompt, and move towards the better ones."""
+"""GRPO: sample a group of completions for each prompt, and reinforce those that beat its mean reward."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ class Config(PolicyGradientConfig):
     objective: Literal["grpo", "dppo_tv", "dppo_kl"] = "grpo"
     """The loss: a trust region on the ratio, or DPPO's on a token's probability (total variation or KL)."""
     dppo_threshold: float | None = None
-    """The divergence at which DPPO stops a token: 0.15 for dppo_tv and 0.05 for dppo_kl by default."""
+    """The divergence past which DPPO masks a token: 0.15 for dppo_tv and 0.05 for dppo_kl by default."""
     baseline: Literal["group", "leave_one_out", "batch"] = "group"
-    """The mean reward of the group, of its other episodes (RLOO), or the batch's mean return (REINFORCE++)."""
+    """The advantage's baseline: the group's mean reward, leave-one-out (RLOO), or the batch's mean (REINFORCE++)."""
     scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
     """Divide advantages by the standard deviation of the group's or the batch's rewards, or by the group's mean."""
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     """With normalize_then_sum (GDPO), each reward is normalised in its group before they are added."""
     mask_zero_advantage: bool = False
-    """Do not count groups of equal rewards in the loss's mean."""
+    """Leave groups whose rewards are all equal out of the loss's denominator."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""PPO: a critic estimates each token's value, and the policy moves towards the tokens that beat it."""
+"""PPO: train a policy and a critic (a value model), with advantages from GAE."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from rlkit.cli.config import PATH, PolicyGradientConfig
 @dataclass(kw_only=True)
 class Config(PolicyGradientConfig):
     epsilon_high: float = 0.2
-    """The clip's upper bound is 1 + epsilon_high."""
+    """The ratio is clipped above at 1 + epsilon_high."""
     critic_model: str | None = field(default=None, metadata=PATH)
     """Train a separate critic from this model, which has the policy's tokenizer. By default, a head on the policy."""
     critic_learning_rate: float | None = None
-    """By default 1e-4 for a head, and 1e-5 for a separate critic."""
+    """The critic's learning rate. By default 1e-4 for a value head, and 1e-5 for a separate critic."""
     vf_coef: float = 0.1
     """The weight of the value loss."""
     cliprange_value: float | None = 0.2
-    """How far a batch's updates may move a value."""
+    """The clipping range of the value loss; null turns value clipping off."""
     gamma: float = 1.0
-    """The discount for each sampled token."""
+    """The discount factor, per generated token."""
     lam: float = 0.95
     """GAE's lambda: from 0 (one step, then the critic) to 1 (the whole return)."""
     whiten_advantages: bool = True

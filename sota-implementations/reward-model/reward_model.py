@@ -14,7 +14,7 @@ class Config(ConversationConfig):
     center_rewards_coefficient: float = 0.0
     """The weight of (chosen score + rejected score) squared, which keeps scores near 0."""
     merge_lora: bool = False
-    """Always so with --lora_r: RewardModel opens whole models."""
+    """Has no effect: with --lora_r the export is always merged, since RewardModel loads only full models."""
 
     pairs = True
     usual_learning_rate = 1e-5

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: learn the assistant's turns of stored conversations."""
+"""Supervised fine-tuning: train on a dataset of conversations, with loss on the assistant's turns."""
 
 from __future__ import annotations
 

@@ -15,9 +15,9 @@ class Config(ModelConfig, RolloutConfig, EngineConfig):
     data: NamedFiles = field(default=None, metadata=PATH)
     """Files, a glob, a folder or a hub id. For several sets, each with its own metrics: name=file name=file."""
     output_dir: str | None = None
-    """For eval.jsonl and the completions; a fresh folder under runs/ by default."""
+    """The folder for eval.jsonl and the completions; a new one under runs/ by default."""
     num_generations: int = 1
-    """Episodes for each prompt. pass@k is reported up to this k."""
+    """Rollouts per prompt. pass@k is reported up to this k."""
 
     def __post_init__(self) -> None:
         self.data = named_sets(self.data, "--data")

@@ -1,4 +1,4 @@
-"""Write a run's model, or any other, for use elsewhere: merged, in another format, and with a model card."""
+"""Export a model in Hugging Face format, with a model card. It can merge LoRA, change the dtype and push to the hub."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ class Config(SourceConfig):
     output: str | None = None
     """A new or empty folder."""
     merge: bool = False
-    """Add a LoRA adapter into its model, and write that whole."""
+    """Merge a LoRA adapter into its base model."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The format of the weights; auto is the one that they are stored in."""
+    """The dtype of the weights; auto keeps the one that they are stored in."""
     push_to_hub: str | None = None
     """Also upload the folder to this repository, as owner/name."""
     public: bool = False

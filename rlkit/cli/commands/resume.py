@@ -1,4 +1,4 @@
-"""Go on with a run from its last whole checkpoint, with its saved config."""
+"""Resume a run from its last complete checkpoint, with its saved config."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Config:
     folder: str = field(metadata={"positional": True})
     """The run's folder."""
     max_steps: int | None = None
-    """Train up to this step, and not to the one that the run was started with."""
+    """Train up to this step, instead of the one that the run was started with."""
 
 
 def main(config: Config) -> None:

@@ -38,7 +38,7 @@ ONCE = {"once": True}
 @dataclass(kw_only=True)
 class BaseConfig:
     seed: int = 0
-    """Decides the data's order, the samples and any new weights."""
+    """The seed for shuffling the data, for sampling and for initialising new weights."""
 
     recipe = "run"
 

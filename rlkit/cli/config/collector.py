@@ -15,33 +15,33 @@ from rlkit.errors import InputError
 @dataclass(kw_only=True)
 class CollectorConfig(RolloutConfig, EngineConfig):
     prompts_per_step: int = 8
-    """Groups in each batch."""
+    """Prompts in each step, over all GPUs. The batch size is this times num_generations."""
     refills: int = 0
-    """Dynamic sampling: up to this many more rounds replace the groups whose rewards are all equal."""
+    """DAPO's dynamic sampling: the most extra rounds of sampling, to replace groups whose rewards are all equal."""
     min_generations: int | None = None
-    """Play so many episodes of a prompt first, and go on to num_generations only if their rewards differ."""
+    """Sample this many rollouts of a prompt first, and the rest of num_generations only if their rewards differ."""
     curriculum: Literal["none", "difficulty"] = "none"
-    """With difficulty, prompts that were solved or hopeless in earlier epochs are drawn less."""
+    """With difficulty, prompts that were always or never solved in earlier epochs are drawn less often."""
     curriculum_min_probability: float = 0.05
-    """The least chance that such a prompt is drawn in an epoch."""
+    """The lowest probability with which the curriculum draws a prompt in an epoch."""
     max_staleness: int = 0
-    """Collect ahead of the learner, with weights up to this many steps old; 0 is in step."""
+    """Async RL: generate rollouts ahead of the learner, with weights up to this many steps old. 0 is synchronous."""
     ray_workers: int = 0
-    """Play the episodes on this many Ray actors, each with its own engine."""
+    """Generate rollouts on this many Ray actors, each with its own engine."""
     ray_address: str | None = None
     """An existing Ray cluster, as host:port or auto. By default, one is started on this machine."""
     ray_resources: dict[str, float] = field(default_factory=dict)
-    """For each worker, such as {CPU: 4, GPU: 0.5}: one CPU by default, and one GPU if the learner has one."""
+    """Resources of each Ray worker, such as {CPU: 4, GPU: 0.5}. By default 1 CPU, and 1 GPU if the learner has one."""
     ray_max_restarts: int = 3
-    """How often in a row a worker is restarted without finishing anything."""
+    """How often in a row a Ray worker may be restarted without finishing any work."""
     worker_timeout: float = 600.0
-    """Seconds after which a Ray worker, or an engine that runs ahead, counts as hung."""
+    """Seconds without an answer after which a Ray worker, or an async engine, counts as hung."""
     eval_num_generations: int = 1
-    """Episodes for each held-out prompt."""
+    """Rollouts per prompt in evaluation. pass@k is reported up to this k."""
     eval_temperature: float | None = None
-    """By default that of training; 0 is greedy."""
+    """The sampling temperature in evaluation; 0 is greedy. By default, that of training."""
     eval_max_completion_length: int | None = None
-    """By default that of training."""
+    """The most generated tokens per episode in evaluation. By default, that of training."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

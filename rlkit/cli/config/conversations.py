@@ -14,9 +14,9 @@ from rlkit.errors import InputError
 @dataclass(kw_only=True)
 class ConversationConfig(LearnerConfig, DataConfig):
     prompts_per_step: int = 8
-    """Rows of data in each batch."""
+    """The batch size: conversations, or preference pairs, in each step, over all GPUs."""
     max_length: int | None = None
-    """A conversation with more tokens is skipped and counted; the model's context by default."""
+    """A conversation with more tokens is skipped, never truncated. By default, the model's context length."""
 
     pairs = False
 

@@ -29,13 +29,13 @@ class DataConfig(BaseConfig):
     split: str | None = None
     """The split of a hub dataset or a folder, or the sheet of a workbook."""
     eval_data: NamedFiles = field(default=None, metadata=PATH)
-    """Held-out rows, in the same form. For several sets, each with its own metrics: name=file name=file."""
+    """The validation set, in any format of --data. For several sets with their own metrics: name=file name=file."""
     eval_split: str | None = None
-    """The split of the held-out rows."""
+    """The split to evaluate on: of --eval_data, or else of --data."""
     eval_prompts: int | None = None
-    """Evaluate on only the first so many rows."""
+    """Evaluate on only this many rows, from the start of each set."""
     prompt_column: str | None = None
-    """By default the first of prompt, question and problem."""
+    """The column that holds the prompt. By default, the first of prompt, question and problem."""
     columns: dict[str, str] = field(default_factory=dict)
     """New names for columns, as {old: new}. A dotted name, such as reward_model.ground_truth, reads a nested value."""
 

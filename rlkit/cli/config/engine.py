@@ -11,21 +11,21 @@ from rlkit.errors import InputError
 @dataclass(kw_only=True)
 class EngineConfig(BaseConfig):
     engine: Literal["local", "vllm", "vllm-server", "sglang-server"] = "local"
-    """What samples: rlkit's own engine, vLLM in this process, or servers that you have started."""
+    """The inference engine for rollouts: rlkit's own, vLLM in this process, or servers that you have started."""
     engine_memory_gb: float | None = None
-    """For the engine's keys and values; a quarter of the device's memory by default (for vLLM on a CPU, 2 GiB)."""
+    """The size of the KV cache. By default a quarter of the device's memory, or 2 GiB for vLLM on a CPU."""
     vllm_kwargs: dict[str, Any] = field(default_factory=dict)
-    """For vllm.LLM, such as {max_model_len: 4096}."""
+    """Keyword arguments for vllm.LLM, such as {max_model_len: 4096}."""
     engine_urls: list[str] = field(default_factory=list)
     """The servers, such as http://127.0.0.1:8000. The run overwrites their weights."""
     engine_weights_dir: str | None = field(default=None, metadata=PATH)
-    """Where updates are written for the servers, which must see it too; by default the temporary folder."""
+    """Where weight updates are written for the servers, which must see it too. By default, the temporary folder."""
     engine_timeout: float = 300.0
-    """Seconds that a server with work to do may stay silent."""
+    """Seconds to wait for a server's answer or next token before the run stops."""
     engine_send_adapter: bool | None = None
-    """Send servers a LoRA adapter alone, and not merged. By default only in float32: bfloat16 loses a small one."""
+    """Send servers only the LoRA adapter. By default only in float32, since bfloat16 rounds a small adapter away."""
     routing_replay: bool = True
-    """Train a mixture of experts through the experts that the engine chose: the local one, or vLLM on a GPU."""
+    """Train an MoE model with the experts that the engine chose. Works with the local engine, and vLLM on a GPU."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,45 +12,45 @@ from rlkit.errors import InputError
 @dataclass(kw_only=True)
 class LearnerConfig(ModelConfig, RunConfig):
     learning_rate: float | None = None
-    """For AdamW. By default the usual one for the recipe, such as 1e-6 for GRPO; ten times that with --lora_r."""
+    """AdamW's learning rate. The default depends on the recipe (1e-6 for GRPO), and is ten times that with LoRA."""
     default_model_learning_rate: float | None = None
-    """The default rate for SmolLM2-135M-Instruct alone, which needs a far higher one than larger models."""
+    """The default learning rate for SmolLM2-135M-Instruct only, which needs a far higher one than larger models."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    """After the warm-up: constant, or down to min_lr_rate at max_steps."""
+    """The learning rate schedule after the warm-up: constant, or a decay to min_lr_rate at max_steps."""
     min_lr_rate: float = 0.0
-    """The share of the learning rate at which a linear or cosine decay ends."""
+    """The fraction of the learning rate at which a linear or cosine decay ends."""
     warmup_steps: float = 0.0
-    """Steps over which the learning rate rises; below 1, a share of max_steps."""
+    """Steps of linear learning rate warm-up. A value below 1 is a fraction of max_steps."""
     optim: Literal["adamw_torch", "adamw_8bit"] = "adamw_torch"
-    """adamw_8bit, from bitsandbytes, keeps Adam's moments in 2 bytes for each weight, and not in 8."""
+    """The optimiser. adamw_8bit, from bitsandbytes, stores Adam's moments in 2 bytes per weight instead of 8."""
     adam_beta1: float = 0.9
-    """The decay of Adam's mean gradient."""
+    """The decay rate of Adam's first moment."""
     adam_beta2: float = 0.999
-    """The decay of Adam's mean squared gradient."""
+    """The decay rate of Adam's second moment."""
     adam_epsilon: float = 1e-8
     """Added to Adam's denominator."""
     weight_decay: float = 0.0
-    """For AdamW."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: float | None = 1.0
     """Clip the gradient to this norm."""
     num_iterations: int = 1
-    """Passes over each batch."""
+    """Epochs over each batch (PPO epochs)."""
     mini_batches: int = 1
-    """Optimiser updates in each pass."""
+    """Split each batch into this many mini-batches, with one optimiser update for each."""
     token_budget: int | None = None
-    """The most distinct tokens in a micro-batch. It changes memory and speed, not the gradient."""
+    """The micro-batch size in distinct tokens, for gradient accumulation. Lower it on OOM: the gradient is the same."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     check_memory: bool = True
     """Show the memory plan before loading the model, and refuse a run that clearly cannot fit."""
     train_vision: bool = False
-    """Train a vision-language model's tower and connector too. With --lora_r, the adapter reaches them."""
+    """Also train a vision-language model's vision tower and connector. With --lora_r, they get adapters too."""
     lora_r: int | None = None
     """Train a LoRA adapter of this rank, and freeze the model."""
     lora_alpha: float = 32.0
     """The adapter's output is scaled by lora_alpha / lora_r."""
     lora_target_modules: list[str] = field(default_factory=list)
-    """The layers to adapt; by default the text model's linear ones, and any experts."""
+    """The layers that get an adapter. By default, the text model's linear layers and any MoE experts."""
 
     usual_learning_rate = 1e-6
 

@@ -17,7 +17,7 @@ class SourceConfig:
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
     chat_template: str | None = field(default=None, metadata=PATH)
-    """In the place of the model's own: a Jinja file, or a model that has one. It is saved with the model."""
+    """Replace the model's chat template: a Jinja file, or a model to take it from. It is saved with the model."""
 
     def source_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SourceConfig.__annotations__}
@@ -26,13 +26,13 @@ class SourceConfig:
 @dataclass(kw_only=True)
 class ModelConfig(BaseConfig, SourceConfig):
     model: str = field(default=DEFAULT_MODEL, metadata=PATH)
-    """A hub id, or the folder of a model or of a LoRA adapter."""
+    """A Hugging Face hub id, or the folder of a model or of a LoRA adapter."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The format of matrix products; auto is bfloat16 where the processor is fast at it, and float16 on older GPUs."""
+    """The compute dtype. auto is bfloat16 where the device is fast at it, float16 on older GPUs, and else float32."""
     load_in_4bit: bool = False
-    """Quantise the model's linear layers, and freeze it. With --lora_r, that is QLoRA."""
+    """Quantise the model's linear layers to 4 bits, and freeze the model. With --lora_r, this is QLoRA."""
     max_pixels: int | None = None
-    """A picture with more pixels is scaled down; by default, the model's processor decides."""
+    """An image with more pixels is scaled down. By default, the model's processor decides."""
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     """Settings of the model's image processor, such as do_image_splitting."""
     device: str = "auto"

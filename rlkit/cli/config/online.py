@@ -13,19 +13,20 @@ from rlkit.errors import InputError
 @dataclass(kw_only=True)
 class OnlineConfig(LearnerConfig, CollectorConfig):
     aggregation: Literal["token_mean", "sequence_mean", "group_mean", "constant"] = "token_mean"
-    """What weighs the same: each token, each episode, each prompt, or each token over max_completion_length."""
+    """How token losses are averaged: over tokens, per episode, per prompt, or divided by max_completion_length."""
     engine_correction: Literal["truncate", "mask", "none"] = "truncate"
-    """Tokens are weighted by learner / engine probability. Outside its bounds, a weight is truncated or set to 0."""
+    """Importance sampling for off-policy rollouts: each token's loss is weighted by p_learner / p_engine. A weight
+    outside the bounds is truncated (TIS) or masked to 0."""
     engine_correction_max: float = 3.0
-    """The weight's upper bound."""
+    """The upper bound on the importance weight."""
     engine_correction_min: float = 0.0
-    """The weight's lower bound."""
+    """The lower bound on the importance weight."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus."""
     router_aux_loss_coef: float = 0.0
     """The weight of a mixture of experts' load-balancing loss."""
     mask_truncated_completions: bool = False
-    """Leave the episodes that were cut off out of the loss."""
+    """Leave episodes that were truncated at the length limit out of the loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

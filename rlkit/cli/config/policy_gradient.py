@@ -17,13 +17,13 @@ _OF_LATER_UPDATES = ("trust_region", "epsilon", "delta", "cispo_", "sapo_")
 @dataclass(kw_only=True)
 class PolicyGradientConfig(OnlineConfig):
     importance_sampling_level: Literal["token", "sequence"] = "token"
-    """The ratio current / old: each token's own, or the geometric mean over its episode."""
+    """The probability ratio p_current / p_old: per token, or its geometric mean over the episode (GSPO)."""
     trust_region: Literal["clip", "cispo", "sapo"] = "clip"
-    """What limits a batch's second and later updates."""
+    """PPO's clipping, CISPO or SAPO. They differ only with --mini_batches or --num_iterations above 1."""
     epsilon: float = 0.2
-    """The clip's lower bound is 1 - epsilon."""
+    """The ratio is clipped below at 1 - epsilon."""
     epsilon_high: float = 0.28
-    """The clip's upper bound is 1 + epsilon_high."""
+    """The ratio is clipped above at 1 + epsilon_high (DAPO's clip-higher)."""
     delta: float | None = None
     """The dual clip: an upper bound on the ratio for negative advantages."""
     cispo_cap: float = 5.0
@@ -33,15 +33,16 @@ class PolicyGradientConfig(OnlineConfig):
     sapo_temperature_neg: float = 1.05
     """SAPO's temperature for negative advantages."""
     beta: float = 0.0
-    """The weight of the KL to the model as it was at the start. At 0 there is no reference."""
+    """The coefficient of the KL penalty against the starting model. At 0, no reference model is built."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Where the KL is paid."""
+    """Whether the KL penalty is a term of the loss, or is subtracted from the reward."""
     overlong_length: float | None = None
-    """DAPO's penalty rises over the last so many tokens of max_completion_length; below 1, over that share of it."""
+    """DAPO's soft length penalty rises over this many tokens before max_completion_length. A value below 1 is a
+    fraction of that limit."""
     overlong_penalty: float = 1.0
-    """What that penalty rises to."""
+    """The size of the soft length penalty at max_completion_length."""
     truncation_penalty: float = 0.0
-    """Taken from the reward of each episode that was cut off."""
+    """Subtracted from the reward of each episode that was truncated at the length limit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

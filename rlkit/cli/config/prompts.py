@@ -9,8 +9,8 @@ from rlkit.cli.config.base import BaseConfig
 @dataclass(kw_only=True)
 class PromptConfig(BaseConfig):
     system_prompt: str | None = None
-    """Put before each prompt that has no system message."""
+    """A system message for each prompt that has none."""
     raw_prompts: bool = False
-    """Give the model a string prompt as it is, and not as a user message."""
+    """Do not apply the chat template to string prompts. By default, a string becomes a user message."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """For the chat template, such as {enable_thinking: false}."""
+    """Keyword arguments for the chat template, such as {enable_thinking: false}."""

@@ -12,11 +12,11 @@ _TURNS = 16
 @dataclass(kw_only=True)
 class RolloutConfig(TaskConfig):
     num_generations: int = 8
-    """Episodes for each prompt."""
+    """Rollouts (episodes) per prompt: the group size."""
     max_completion_length: int | None = None
-    """The most tokens that an episode may sample: 256 by default, 20 on the generated sums, 4,096 for an agent."""
+    """The most generated tokens per episode, over all turns. By default 256, 20 on the sums, and 4,096 for an agent."""
     max_prompt_length: int | None = None
-    """A longer prompt is skipped and counted."""
+    """A prompt with more tokens is skipped, never truncated, and counted in prompts/skipped."""
     max_turn_length: int | None = None
     """The most tokens of one turn. For an agent without --max_completion_length, 1,024 by default."""
     max_turns: int | None = None
@@ -26,17 +26,17 @@ class RolloutConfig(TaskConfig):
     episode_timeout: float | None = None
     """Seconds for a whole episode."""
     temperature: float = 1.0
-    """For sampling and for scoring."""
+    """The sampling temperature. Log-probs are computed at the same temperature."""
     top_p: float = 1.0
-    """Sample from the likeliest tokens that together reach this probability."""
+    """Nucleus sampling: sample from the likeliest tokens that together reach this probability."""
     top_k: int = 0
-    """Sample from this many tokens; 0 is all."""
+    """Sample from only this many of the likeliest tokens; 0 turns it off."""
     stop: list[str] = field(default_factory=list)
     """Strings that end a turn."""
     stop_token_ids: list[int] = field(default_factory=list)
-    """Tokens that end a turn, beside the model's own."""
+    """Token ids that end a turn, in addition to the model's EOS tokens."""
     ignore_eos: bool = False
-    """Do not stop at the model's own end tokens."""
+    """Do not stop at the model's EOS tokens."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

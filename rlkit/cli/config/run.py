@@ -16,23 +16,23 @@ class RunConfig(BaseConfig):
     output_dir: str | None = None
     """The run's folder; a fresh one under runs/ by default."""
     max_steps: int = field(default=100, metadata={"unsets": {"num_train_epochs": None}})
-    """A step is one round of collection, with all its updates. -1 with --num_train_epochs."""
+    """How many steps to train. A step is one batch with all its optimiser updates. -1 with --num_train_epochs."""
     num_train_epochs: float | None = field(default=None, metadata={"unsets": {"max_steps": -1}})
-    """Passes over the data, in the place of --max_steps: epochs x rows / prompts_per_step steps, rounded up."""
+    """Epochs over the data, instead of --max_steps: epochs x rows / prompts_per_step steps, rounded up."""
     eval_steps: int | None = None
-    """Evaluate this often, beside before the first step and after the last, and keep the best model."""
+    """Evaluate every this many steps, as well as at the start and the end, and keep the best model."""
     save_steps: int = 50
-    """Save a checkpoint this often, after the last step, and when stopped. 0 saves none."""
+    """Save a checkpoint every this many steps, after the last step, and when stopped. 0 saves none."""
     save_minutes: float = 10.0
-    """Also save when this long has passed without a checkpoint. 0 saves by steps alone."""
+    """Also save when this many minutes have passed without a checkpoint. 0 turns that off."""
     save_total_limit: int = 2
-    """How many of the last checkpoints to keep, beside the best."""
+    """How many of the latest checkpoints to keep, in addition to the best."""
     resume: bool = field(default=False, metadata=ONCE)
-    """Go on with the run in output_dir if there is one, and otherwise start it."""
+    """Resume the run in output_dir if there is one, and otherwise start it."""
     report_to: list[str] = field(default_factory=list)
-    """Trackers that get the metrics too: tensorboard, wandb, trackio, mlflow or none."""
+    """Experiment trackers to log to: tensorboard, wandb, trackio, mlflow or none."""
     merge_lora: bool = False
-    """Export a whole model in the place of an adapter."""
+    """Export the merged model instead of the LoRA adapter."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

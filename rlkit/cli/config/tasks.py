@@ -29,21 +29,22 @@ class TaskConfig(PromptConfig, DataConfig):
     reward: list[str] = field(default_factory=list, metadata=CODE)
     """Reward functions, each a built-in name, file.py:function or package.module:function."""
     reward_weights: list[float] = field(default_factory=list)
-    """One for each reward; 1 by default."""
+    """The weight of each reward function in the total; 1 by default."""
     eval_reward: list[str] = field(default_factory=list, metadata=CODE)
-    """Rewards for the held-out prompts, each of weight 1, in the place of those of training."""
+    """Reward functions for evaluation, each of weight 1, instead of those of training."""
     reward_timeout: float = _REWARD_TIMEOUT
     """Seconds after which a call of a reward counts as failed."""
     env: str | None = field(default=None, metadata=CODE)
-    """A built-in task, or file.py:name of an env class or of a function that makes tasks. Without it or data: sums."""
+    """A built-in task, or file.py:name of an environment class or of a function that returns Tasks. With neither this
+    nor --data, the task is generated sums."""
     env_options: dict[str, Any] = field(default_factory=dict, metadata=NAME_OR_PATH)
-    """Keyword arguments for it."""
+    """Keyword arguments for --env, such as {count: 4}."""
     environment_factory: str | None = field(default=None, metadata=CODE)
-    """file.py:name of an environment's class as TRL takes it, or of a dict of them."""
+    """file.py:name of an environment class written for TRL, or of a dict of them."""
     tools: list[str] = field(default_factory=list, metadata=CODE)
     """Tools for the model, each a built-in name or file.py:function."""
     agent: str | None = field(default=None, metadata=CODE)
-    """Plays the episodes: file.py:function, which is called with (task, endpoint), or a command in quotes."""
+    """An agent that runs each episode: file.py:function, called with (task, endpoint), or a command in quotes."""
 
     needs_reward = True
 

@@ -34,7 +34,7 @@ class RayCollector(AsyncCollector):
             on a GPU.
         timeout: Seconds after which a worker that has not started or answered counts as dead.
         max_restarts: How often in a row a worker is restarted without finishing anything.
-        max_staleness: As for ``AsyncCollector``; 0 is in step.
+        max_staleness: As for ``AsyncCollector``; 0 is synchronous.
         refills: As for ``Collector``.
         settings: As for ``Collector``.
     """

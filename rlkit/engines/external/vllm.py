@@ -32,7 +32,7 @@ class VLLMEngine(ExternalEngine):
 
     Args:
         policy: Its weights are handed over in memory, with any adapter merged.
-        memory_budget: Bytes for keys and values: by default a quarter of a GPU's memory, or 2 GiB on a CPU.
+        memory_budget: Bytes for the KV cache: by default a quarter of a GPU's memory, or 2 GiB on a CPU.
         routing_replay: Report the experts that a mixture chose, so that the learner uses the same. vLLM can do so
             only on a GPU.
         options: For ``vllm.LLM``, such as ``max_model_len``.

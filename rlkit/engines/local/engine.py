@@ -18,14 +18,14 @@ from rlkit.models.machine import total_memory
 
 
 class LocalEngine(Engine):
-    """Decodes in this process, on the policy's device, with shared prefixes and continuous batching.
+    """Generates in this process, on the policy's device, with prefix caching and continuous batching.
 
     Args:
         policy: The engine keeps a copy of its trained weights, and renews it when the policy's version has changed.
-        memory_budget: Bytes for keys and values; a quarter of the device's memory by default. Requests that do
-            not fit wait for others to finish, and running ones may pause for them.
+        memory_budget: Bytes for the KV cache; a quarter of the device's memory by default. Requests that do
+            not fit wait for others to finish, and running ones may be pre-empted.
         max_rows: The most rows to decode at once; 256 on a CPU and 1,024 on a GPU by default.
-        routing_replay: Report the experts that a mixture chose, so that the learner uses the same.
+        routing_replay: Report the experts that an MoE model chose, so that the learner uses the same.
     """
 
     def __init__(

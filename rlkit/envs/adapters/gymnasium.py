@@ -25,7 +25,7 @@ class GymEnv:
         describe: Turns an observation into text, a PIL image, or a list of these.
         parse_action: Turns a reply, less its reasoning, into an action. If it raises ``ValueError``, the model
             reads the error and tries again, and the turn earns ``invalid_reward``.
-        invalid_reward: Where steps cost something, set this no higher, or stalling pays.
+        invalid_reward: Keep this at or below the reward of a valid step, or the model will learn to stall.
     """
 
     def __init__(

@@ -26,14 +26,14 @@ _reported: set[tuple[str, type]] = set()
 class ToolEnv:
     """Runs the model's tool calls, in order, until it answers without one.
 
-    A call that is malformed, unknown, wrongly typed, failing or overdue comes back to the model as an error message.
-    A tool shows pictures by returning a PIL image or a ``Picture``, alone, or in a list or a dict with other values.
+    A call that is malformed, unknown, wrongly typed, failing or too slow comes back to the model as an error message.
+    A tool shows images by returning a PIL image or a ``Picture``, alone, or in a list or a dict with other values.
     It keeps nothing between turns, and calling it returns itself, so ``env=ToolEnv([...])`` serves every episode.
 
     Args:
         tools: Plain or async functions, or ``Tool``s.
-        timeout: Seconds for one call. An overdue tool is interrupted, or cancelled if it is async.
-        max_output_chars: A longer result loses its middle.
+        timeout: Seconds for one call. After that, a tool is interrupted, or cancelled if it is async.
+        max_output_chars: A longer result is shortened to its start and end.
     """
 
     def __init__(

@@ -87,12 +87,12 @@ class Exchange(Future[Completion]):
 
 
 class Endpoint:
-    """The policy, as one role of one episode sees it.
+    """An agent's connection to the policy, for one role in one episode.
 
     Attributes:
         api_key: Names the episode and the role, until the episode ends.
         role: Each role has its own reward and its own baseline.
-        trained: Whether its calls carry loss.
+        trained: Whether its calls are trained on.
     """
 
     def __init__(self, episode: AgentEpisode, role: str = "", trained: bool = True) -> None:
