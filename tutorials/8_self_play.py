@@ -64,7 +64,7 @@ print(f"Wins against chance, at the start: {before['reward']:.0%}")
 # %% [markdown]
 # ## Training
 #
-# The mean reward stays near one half, since one side's gain is the other's loss. Progress shows only against the fixed
+# The mean reward says little here, since one side's gain is the other's loss. Progress shows only against the fixed
 # opponent. Large groups cost little here: the games share their few prompts, and each is computed once.
 
 # %%
