@@ -83,7 +83,8 @@ class Renderer:
     def render(
         self, prompt: str | Sequence[Message], tools: Tools | None = None, system_prompt: str | None = None
     ) -> Context:
-        """The context in which the model answers ``prompt``, or goes on with it if it ends on the assistant's words."""
+        """The context in which the model answers ``prompt``, or continues its last message if that is the
+        assistant's."""
         prompt = with_pictures(prompt)
         key, latest = repr((prompt, tools, system_prompt)), self._latest
         if latest is None or latest[0] != key:
@@ -103,7 +104,7 @@ class Renderer:
     def parse(self, context: Context, ids: Sequence[int]) -> Message:
         """The assistant's message for the ``ids`` that were sampled in ``context``. Never raises.
 
-        Its ``content`` has any reasoning as ``<think>...</think>``, left open if it was cut off. Where the context has
+        Its ``content`` has any reasoning as ``<think>...</think>``, left open if truncated. Where the context has
         tools, it may have ``tool_calls``, or under ``MALFORMED`` the reason why a call could not be read.
         """
         return self.reader.read(ids, context.opened, context.tools, context.ids)
@@ -118,7 +119,7 @@ class Renderer:
             context: In which the turn was sampled.
             ids: The turn, with its end token if it has one.
             reply: The turn as a message: what ``parse`` gave, or ``write`` was given.
-            messages: What the model reads next. Control tokens in them are broken up, so that they forge no turn.
+            messages: What the model reads next. Special tokens in them are escaped, so that they cannot forge a turn.
         """
         new = [standard(message) for message in messages]
         new = [m if m["role"] == "assistant" else self.defused(m) for m in new]
@@ -153,7 +154,7 @@ class Renderer:
         return self.encode_after(context.text, self._as_template(context, reply) or self._composed(context, reply))
 
     def sampled_text(self, context: Context, ids: Sequence[int]) -> str:
-        """A turn in the model's own words and marks, less its end token."""
+        """A turn's raw text, with its special tokens but without its EOS token."""
         end = self.reader.hidden.get(ids[-1], "") if ids else ""
         return self.turns.marks.reopened(context.opened) + self._decode(tuple(ids)).removesuffix(end)
 
@@ -318,7 +319,7 @@ class Renderer:
         return [{"role": "system", "content": text}, *messages]
 
     def defused(self, value: Any) -> Any:
-        """A copy of messages, schemas or text, in which control tokens are broken up so that they forge no turn."""
+        """A copy of messages, schemas or text, with special tokens escaped so that they cannot forge a turn."""
         if isinstance(value, dict):
             return {self.defused(key): self.defused(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Which episodes make a batch."""
+"""Collectors generate rollouts, score them, and yield them as batches."""
 
 from rlkit.collectors.async_collector import AsyncCollector
 from rlkit.collectors.collector import Collector

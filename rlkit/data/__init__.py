@@ -1,4 +1,4 @@
-"""The batch, and the ways to keep one."""
+"""The batch of rollouts, and functions to build, join and store it."""
 
 from rlkit.data.batch import as_column, cat, column, from_rows, require, trim, validate
 from rlkit.data.episodes import ROLE_STRIDE, episode_tokens, first_rows, group_rewards, masked_rows, sum_by

@@ -135,7 +135,7 @@ class ReplayBuffer(torchrl.data.ReplayBuffer):
         return (batch, {"index": torch.tensor([entry.id for entry in drawn])}) if return_info else batch
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Set priorities by id. An id that comes twice takes the higher; one that has left is passed over."""
+        """Set priorities by id. A repeated id gets the higher priority, and an evicted one is ignored."""
         ids, values = torch.broadcast_tensors(torch.as_tensor(index).cpu().reshape(-1), _priorities(priority))
         held = {entry.id for entry in self._live()}
         numbers = [number if number in held else number % ROLE_STRIDE for number in ids.tolist()]

@@ -1,4 +1,4 @@
-"""Token ids in; token ids, log-probs and a stop reason out."""
+"""Inference engines: given a prompt's token ids, they return sampled ids, log-probs and a stop reason."""
 
 from rlkit.engines.engine import Engine, Generation, Request, Sampling
 from rlkit.engines.external.sglang_server import SGLangServerEngine

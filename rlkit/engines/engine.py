@@ -165,7 +165,7 @@ class Engine(ABC):
             self.version = version
 
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
-        """Answer some requests, on an engine that has no others."""
+        """Run requests to their end, and return their generations. The engine must have no other requests."""
         done: dict[Request, Generation] = {}
         distinct = dict.fromkeys(requests)
         try:
@@ -196,10 +196,10 @@ class Engine(ABC):
         """Drop a request, if it is still there."""
 
     def rest(self) -> None:  # noqa: B027
-        """No request is open and the learner is about to work: give back what memory is cheap to take again."""
+        """Free memory that is cheap to allocate again. Called before an update, when no request is running."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of processes and connections."""
+        """Release processes and connections."""
 
     def __enter__(self) -> Self:
         return self

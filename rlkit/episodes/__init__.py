@@ -1,4 +1,4 @@
-"""One episode as calls to the policy, and many episodes at once."""
+"""Episodes (rollouts): recording one as calls to the policy, and running many concurrently."""
 
 from rlkit.episodes.agents import Command, Endpoint
 from rlkit.episodes.group import Group

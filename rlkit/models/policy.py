@@ -93,7 +93,7 @@ class Policy(Pretrained):
     def forward(
         self, batch: TensorDict, from_logits: Callable[[Tensor, slice], Tensor] | None = None, **options: Any
     ) -> Scores:
-        """Score the sampled tokens in one pass, under the distribution that each row was drawn from.
+        """The sampled tokens' log-probs in one forward pass, at each row's temperature, top-p and top-k.
 
         Reads ``("tokens", "id")``, ``("tokens", "sampled")``, ``length``, ``temperature`` and any ``sampling``
         and ``("tokens", "experts")``. ``options`` go to ``Backbone.read``.
@@ -147,11 +147,11 @@ class Policy(Pretrained):
 
     @torch.no_grad()
     def log_probs(self, batch: TensorDict, token_budget: int | None = None) -> Tensor:
-        """``[N, T]`` on the batch's device, without a gradient, in as many passes as a batch of any size needs."""
+        """``[N, T]`` on the batch's device, without a gradient, computed in micro-batches."""
         return score_rows(lambda part: [self(part).log_prob], batch, self.backbone, token_budget)[0]
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter under its ``transformers`` name, in ``dtype``, with any adapter added in.
+        """Each parameter under its ``transformers`` name, in ``dtype``, with any LoRA adapter merged.
 
         Tied weights come once. The tensors may be the live ones: copy them before the next update. Sharded
         weights are gathered one at a time, so all ranks must go through them together.

@@ -1,4 +1,4 @@
-"""Batch in, loss out."""
+"""Loss functions, with their clipping, aggregation and importance sampling."""
 
 from rlkit.objectives.aggregation import Constant, GroupMean, SequenceMean, TokenMean
 from rlkit.objectives.corrections import Masked, Truncated

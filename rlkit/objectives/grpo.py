@@ -50,29 +50,29 @@ class GRPOLoss(OnlineObjective):
 
     @classmethod
     def dapo(cls, policy: Policy, **settings: Any) -> Self:
-        """A higher upper clip, and the same weight for every token."""
+        """DAPO: clip-higher, and a token-level loss."""
         return cls._preset(policy, settings, trust_region=Clip(0.2, 0.28), aggregation=TokenMean())
 
     @classmethod
     def dr_grpo(cls, policy: Policy, max_completion_length: int, **settings: Any) -> Self:
-        """No division by an episode's length. It goes with ``GroupAdvantage(scale="none")``."""
+        """Dr. GRPO: no normalisation by an episode's length. It goes with ``GroupAdvantage(scale="none")``."""
         return cls._preset(policy, settings, trust_region=Clip(0.2, 0.2), aggregation=Constant(max_completion_length))
 
     @classmethod
     def gspo(cls, policy: Policy, **settings: Any) -> Self:
-        """Whole episodes are clipped."""
+        """GSPO: the ratio and its clipping are per sequence."""
         return cls._preset(
             policy, settings, ratio="sequence", trust_region=Clip(3e-4, 4e-4), aggregation=SequenceMean()
         )
 
     @classmethod
     def cispo(cls, policy: Policy, **settings: Any) -> Self:
-        """The weight is clipped, and not the update."""
+        """CISPO: the importance weight is clipped, and every token keeps its gradient."""
         return cls._preset(policy, settings, trust_region=CISPO(), aggregation=TokenMean())
 
     @classmethod
     def sapo(cls, policy: Policy, **settings: Any) -> Self:
-        """A smooth gate."""
+        """SAPO: a smooth sigmoid gate instead of clipping."""
         return cls._preset(policy, settings, trust_region=SAPO(), aggregation=SequenceMean())
 
     @classmethod

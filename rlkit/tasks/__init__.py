@@ -1,4 +1,4 @@
-"""Rows from files and hubs, and which task comes next."""
+"""Datasets from files and the Hugging Face hub, mixtures of them, and curricula."""
 
 from rlkit.tasks.curriculum import DifficultyCurriculum
 from rlkit.tasks.messages import Message, Prompt

@@ -52,7 +52,7 @@ class Task:
     agent: Callable[..., Any] | None = None
 
     def copy(self) -> Task:
-        """For one episode: its siblings play the same task, and an env may edit the prompt or the row."""
+        """For one episode: the rest of its group has the same task, and an env may edit the prompt or the row."""
         return replace(self, prompt=deepcopy(self.prompt), row=deepcopy(self.row))
 
 
@@ -70,7 +70,7 @@ class TaskSource(Protocol):
         """The position, as plain JSON values."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved position."""
+        """Resume from a saved position."""
 
 
 def report_rewards(source: TaskSource, task: Task, rewards: Sequence[float]) -> None:

@@ -79,7 +79,7 @@ class Tasks:
         self._warn_of_unseen_pictures()
 
     def set_agent(self, agent: Callable[..., Any]) -> None:
-        """Have an agent play the episodes, in the place of any env."""
+        """Have an agent run the episodes, instead of any env."""
         try:
             inspect.signature(agent).bind("task", "endpoint")
         except TypeError as error:

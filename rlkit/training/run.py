@@ -109,7 +109,7 @@ class Run:
         self._exits.__exit__(*error)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        """Add to the metrics of the step in hand."""
+        """Add to the metrics of the current step."""
         self._logged |= metrics
 
     def steps(self, model: Any, collector: Any, evaluate: Evaluate | None = None, **parts: Any) -> Iterator[TensorDict]:

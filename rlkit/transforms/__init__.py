@@ -1,4 +1,4 @@
-"""Batch in, batch out."""
+"""Transforms of a batch: log-probs, reward shaping, advantages and filters."""
 
 from rlkit.transforms.advantage import GroupAdvantage, LeaveOneOutAdvantage, MaskZeroAdvantage, PerRewardAdvantage
 from rlkit.transforms.returns import GAE, BatchAdvantage

@@ -13,7 +13,7 @@ from rlkit.data.batch import Key, check_episodes
 
 
 class Transform(TensorDictModuleBase):
-    """Batch in, batch out. A subclass names its keys and writes ``transform``.
+    """Takes a batch and returns one. A subclass sets ``in_keys`` and ``out_keys``, and implements ``transform``.
 
     Transforms chain in a ``TensorDictSequential``. Any function from batch to batch works in their place.
     """
