@@ -113,6 +113,7 @@ def trunks():
     for options in ({"kind": "qwen3_moe"}, {"kind": "qwen3_5_text"}, {"kind": "qwen3_5_text", "recompute": True}):
         assert count(uneven, **options) == 2
     assert count(uneven, dtype="bfloat16", tolerance=0.1) == 2
+    assert count(uneven, dtype="float16", tolerance=0.02) >= 2  # An update that overflows is done again.
     assert count(long_prompts([3, 2, 2], system=38)) == 1
     uneven["tokens", "id"][6:, 0] = torch.arange(5)  # One rank has nothing to share.
     assert count(uneven) == 0
