@@ -84,7 +84,7 @@ class Pretrained(nn.Module):
         how = {"on_host": shard, "load_in_4bit": load_in_4bit, "gradient_checkpointing": gradient_checkpointing}
         how["train_vision"] = train_vision
 
-        def load() -> Self:
+        def load() -> Any:
             model = load_model(cls._auto_class, name, device, dtype, lora, **how | cls._options | options)
             own_template = chat_template is not None
             reader = with_processor(tokenizer, model, name, max_pixels, processor_kwargs, own_template, **options)
