@@ -45,6 +45,7 @@ jobs:
           python: ${{ matrix.python }}
           sandbox: true
       - run: pytest
+      - run: pytest -m slow test/test_gpu_branches.py test/training/test_memory_plan.py
 
   # The tensor parts alone: the maths grader needs POSIX, and the sandbox Linux.
   portable:

@@ -26,7 +26,7 @@ def layer_bytes(model: Any, dtype: torch.dtype, experts_per_token: int) -> int:
             size = module.weight.numel() if isinstance(module, Conv1D) else module.in_features * module.out_features
             if not (name.endswith("down_proj") and module.weight.requires_grad):  # That input is computed again.
                 width += size // hidden
-        elif hasattr(module, "q_norm") and hasattr(module, "q_proj") and module.q_proj.weight not in outside:
+        elif hasattr(module, "q_norm") and outside.isdisjoint(module.parameters()):
             width += sum(getattr(getattr(module, part, None), "out_features", 0) for part in ("q_proj", "k_proj"))
         elif (stack := module._parameters.get("down_proj")) is not None and stack.ndim == 3:
             width += experts_per_token * (2 * hidden + 3 * stack.shape[1] * stack.shape[2] // hidden)

@@ -25,6 +25,7 @@ class Counts(NamedTuple):
         sharded: The matrices of the layers, which ranks share out.
         tables: The trained embeddings.
         layer_bytes: See ``footprint.layer_bytes``.
+        cached: The numbers in one token's keys and values.
     """
 
     trained: int
@@ -33,6 +34,7 @@ class Counts(NamedTuple):
     sharded: int
     tables: int
     layer_bytes: int
+    cached: int
 
 
 class Skeleton:
@@ -59,15 +61,6 @@ class Skeleton:
         skeleton = cls(AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub), **settings)
         skeleton.adapter_rank = rank
         return skeleton
-
-    @property
-    def cached_numbers(self) -> int:
-        """The keys and values of one token."""
-        text, heads = self.text, getattr(self.text, "num_attention_heads", None) or 1
-        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-        size = getattr(text, "head_dim", None) or text.hidden_size // heads
-        layers = sum(kind not in ("linear_attention", "conv", "mlp", "moe") for kind in kinds)
-        return 2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * size
 
     def counts(self, lora_r: int | None, dtype: torch.dtype) -> Counts:
         """With an adapter of this rank, or with the saved one."""
@@ -96,4 +89,15 @@ class Skeleton:
             {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} & trained,
         )
         chosen = getattr(self.text, "num_experts_per_tok", None) or getattr(self.text, "top_k_experts", None) or 1
-        return Counts._make([*(sum(w.numel() for w in some) for some in sets), layer_bytes(model, dtype, chosen)])
+        sizes = [sum(weight.numel() for weight in some) for some in sets]
+        return Counts._make([*sizes, layer_bytes(model, dtype, chosen), self._cached(model)])
+
+    def _cached(self, model: Any) -> int:
+        keys = [
+            x for name, x in model.get_decoder().named_modules() if name.endswith("k_proj") and "linear" not in name
+        ]
+        if found := sum(getattr(layer, "out_features", 0) for layer in keys):
+            return 2 * found
+        heads = getattr(self.text, "num_attention_heads", None) or 1
+        share = (getattr(self.text, "num_key_value_heads", None) or heads) / heads
+        return int(2 * self.text.num_hidden_layers * self.text.hidden_size * share)

@@ -170,7 +170,7 @@ def _of_engine(setup: Setup, counts: Counts) -> tuple[Counter[str], Counter[str]
     if not is_local:
         whole = copy + Counter({"KV cache": budget if on_gpu or setup.engine_memory_gb else 2**31})
         return whole, Counter() if on_gpu and not setup.overlaps else whole
-    token, rows = size * setup.model.cached_numbers, min(prompts * setup.rows_per_prompt, 1024)
+    token, rows = size * counts.cached, min(prompts * setup.rows_per_prompt, 1024)
     wanted = token * (bucket(prompts) * bucket(setup.prompt_length) + bucket(rows) * bucket(setup.completion_length))
     stores = min(wanted, budget * 2 // 3)
     read = prompts * setup.prompt_length * stores // wanted if wanted else 0

@@ -7,6 +7,7 @@ import shlex
 import pytest
 import torch
 import transformers
+from shrunken import shrunken_model
 from simulated import Meter, simulated
 from tiny import ragged_batch, tiny_policy, tiny_tokenizer
 
@@ -81,6 +82,14 @@ def test_a_run_that_cannot_fit_is_refused_before_loading_with_flags_that_fit(rec
     for flags in options:
         assert planned(configured(recipe, f"--config gpu {flags}", 24)).fits
     configured(recipe, "--config gpu --check_memory false", 24).plan_memory()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_5_text", "gpt_oss"])
+def test_the_kv_cache_is_that_of_the_loaded_model(kind):
+    model = shrunken_model(kind)
+    cached = Skeleton(model.config).counts(None, torch.float32).cached
+    assert cached == rlkit.Policy(model).backbone.cache_shape.numbers
 
 
 def test_a_second_model_and_more_ranks_change_the_plan():

@@ -32,7 +32,8 @@ def setup_of(model: str, loading: dict[str, Any], settings: dict[str, Any]) -> S
 def check_fits(model: str, loading: dict[str, Any], settings: dict[str, Any]) -> None:
     try:
         planned = plan(setup := setup_of(model, loading, settings))
-    except (InputError, OSError, *FAILURES) as error:  # Loading explains a bad model, and takes some that this cannot.
+    except (InputError, OSError, ImportError, *FAILURES) as error:
+        # Loading explains a bad model, and takes some that cannot be built from a config alone.
         logger.info("There is no memory plan: %s", error)
         return
     if planned.fits:

@@ -15,6 +15,7 @@ from torch import Tensor
 from rlkit.data import trim
 from rlkit.data.media import row_keys
 from rlkit.distributed.sharding import own_bytes
+from rlkit.models import footprint
 from rlkit.models.forward.backbone import Backbone, needed_lengths
 from rlkit.models.forward.tree import Ids, common_prefix
 from rlkit.models.machine import total_memory
@@ -59,26 +60,18 @@ def micro_batches(
 
 def default_token_budget(backbone: Backbone, batch: TensorDict, trunks: bool) -> int:
     """Enough tokens for full speed and to repay a shared prefix, within the memory that the weights leave."""
-    body = backbone.body
+    body, routers = backbone.body, backbone.routers
     config = body.config.get_text_config()
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None)
-    per_layer = (10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * backbone.dtype.itemsize
-    if backbone.routers:  # Each of a token's experts keeps its input, its output and what lies between.
-        stacks = (w for name, w in body.named_parameters() if name.endswith("down_proj") and w.ndim == 3)
-        width = max((w.shape[1] * w.shape[2] // hidden for w in stacks), default=0)
-        per_layer += backbone.routers.k * (2 * hidden + 3 * width) * backbone.dtype.itemsize
-    layers = config.num_hidden_layers
+    per_layer = footprint.layer_bytes(backbone.weights.model, backbone.dtype, routers.k if routers else 1)
     if backbone.cache_shape:  # A scan keeps a state in fp32 for each chunk of tokens, and as much again of its inputs.
-        per_layer += sum(math.prod(shape.state) for shape in backbone.cache_shape.states.values()) // (8 * layers)
+        states = sum(math.prod(shape.state) for shape in backbone.cache_shape.states.values())
+        per_layer += states // (8 * config.num_hidden_layers)
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in body.modules())
-    per_token = 2 * per_layer + 4 * hidden * layers if recomputes else per_layer * layers
-    enough = 2048 // backbone.dtype.itemsize if body.device.type == "cpu" else 32768
-    wanted = enough + int(batch["length"].max()) * (1 if trunks else 2)
-    # A trained weight has a gradient and two moments. The rest of the memory is for an engine and the logits.
-    held = sum(own_bytes(w) * (4 if w.requires_grad else 1) for w in body.parameters())
-    memory = total_memory(body.device)
-    return max(1, min(wanted, max(memory * 55 // 100 - held, memory // 5) // per_token))
+    per_token = footprint.token_bytes(config, per_layer, recomputes)
+    prefix = int(batch["length"].max()) * (1 if trunks else 2)
+    # A trained weight has a gradient and two moments.
+    held = sum(own_bytes(w) * (4 if w.requires_grad else 1) for w in backbone.weights.model.parameters())
+    return footprint.token_budget(body.device.type, backbone.dtype, prefix, total_memory(body.device), held, per_token)
 
 
 def plan_micro_batches(

@@ -1,7 +1,11 @@
+import threading
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from rlkit.engines.local import decode_step
 from rlkit.models.forward import kernels
 
 
@@ -74,3 +78,15 @@ def test_cuda_attention_is_called_as_the_operators_are_declared():
     out, lse = kernels.flash_cuda(q, k, k, 0.3, *spans, causal=True, window=4)
     grads = kernels.flash_cuda_backward(out, q, k, k, out, lse, 0.3, *spans, 4)
     assert [x.numel() for x in (out, *grads)] == [x.numel() for x in (q, q, k, k)]
+
+
+def test_nothing_compiles_while_another_thread_captures_a_graph(monkeypatch):
+    events, large = [], mock.Mock(is_cuda=True, numel=lambda: 2**30)
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    learner = threading.Thread(target=kernels.fused_on_gpu(lambda _: events.append("compiled")), args=[large])
+    torch.cuda.CUDAGraph().capture_begin = lambda *_, **__: (learner.start(), learner.join(0.2))
+    torch.cuda.CUDAGraph().capture_end = lambda: events.append("captured")
+    decode_step.Graph(lambda _: None, mock.Mock(), (0, 0))
+    learner.join()
+    assert events == ["captured", "compiled"]
