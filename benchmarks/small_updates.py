@@ -38,10 +38,10 @@ def local_loss(engine: Any, rows: list[Row]) -> float:
     """The engine decodes as ever, but is made to draw the replies."""
     replies = {Request(prompt, len(reply), sampling=Sampling(ignore_eos=True)): reply for prompt, reply in rows}
 
-    def draw(logits: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def draw(logits: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
         streams = [row.stream for row in engine.decoder.rows.owners]
         tokens = torch.tensor([replies[stream.request][len(stream.generation.ids)] for stream in streams])
-        return tokens, logits.log_softmax(1)[range(len(tokens)), tokens]
+        return tokens, logits.log_softmax(1)[range(len(tokens)), tokens], logits.new_empty(len(tokens), 2, 0)
 
     with mock.patch.object(decode_step, "draw", draw):
         return -statistics.fmean(x for generation in engine.generate(list(replies)) for x in generation.log_probs)

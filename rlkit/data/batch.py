@@ -20,6 +20,7 @@ Key = str | tuple[str, ...]
 Leaves = dict[tuple[str, ...], Any]
 
 TOKEN_TYPES = {"id": np.int64, "sampled": np.bool_, "turn": np.int32, "policy_version": np.int64, "experts": np.int16}
+TOKEN_TYPES["engine_top_id"] = np.int32
 """The token fields that are not float32."""
 EXPERTS = ("tokens", "experts")
 """``[N, T, routers, k]``: the experts that the engine sent each token to, counted from 1; 0 where it is not known."""
@@ -56,7 +57,7 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     lengths = [len(row["tokens"]["id"]) for row in rows]
     fields: dict[str, Any] = {"tokens": {}, "length": torch.tensor(lengths)}
     for name in _union(row["tokens"] for row in rows):
-        each = next(row["tokens"][name] for row in rows if name in row["tokens"]) if name == "experts" else ()
+        each = next(row["tokens"][name] for row in rows if name in row["tokens"])[:1]
         padded: np.ndarray = np.zeros((len(rows), max(lengths), *np.shape(each)[1:]), TOKEN_TYPES.get(name, np.float32))
         for i, row in enumerate(rows):
             if name == "experts" and name not in row["tokens"]:

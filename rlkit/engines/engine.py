@@ -28,6 +28,7 @@ class Sampling:
         stop: Strings that end a turn. The token that completes one is kept.
         stop_token_ids: Tokens that end a turn, in addition to the model's EOS tokens.
         ignore_eos: Do not stop at the model's EOS tokens.
+        top_log_probs: Also report this many of the likeliest tokens at each position. Servers do not.
     """
 
     temperature: float = 1.0
@@ -36,6 +37,7 @@ class Sampling:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    top_log_probs: int = 0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -44,6 +46,8 @@ class Sampling:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.top_k < 0:
             raise InputError(f"top_k must be 0 (no cut) or more, not {self.top_k}.")
+        if not 0 <= self.top_log_probs <= 1024:
+            raise InputError(f"top_log_probs must be from 0 to 1024, not {self.top_log_probs}.")
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if "" in self.stop:
             raise InputError("A stop string cannot be empty.")
@@ -80,6 +84,10 @@ class Request:
         return ModelInput(self.prompt, self.media)
 
 
+Top = NDArray[np.float32]
+"""``[2, k]``: ids, which are exact in float32, and their log-probs."""
+
+
 @dataclass
 class Generation:
     """The answer to a request.
@@ -91,6 +99,7 @@ class Generation:
         stop_reason: ``"stop"`` or ``"length"``.
         experts: For routing replay, where the engine reports it: what a mixture's routers chose for the prompt and for
             the tokens drawn but the last. Consecutive pieces ``[tokens, routers, k]``, counted from 1.
+        top: With ``top_log_probs``, the likeliest ids and their log-probs at each token.
     """
 
     ids: list[int] = field(default_factory=list)
@@ -98,6 +107,7 @@ class Generation:
     versions: list[int] = field(default_factory=list)
     stop_reason: str = ""
     experts: list[NDArray[np.int16]] = field(default_factory=list, compare=False, repr=False)
+    top: list[Top] = field(default_factory=list, compare=False, repr=False)
 
 
 @dataclass(eq=False)
@@ -147,6 +157,8 @@ class Engine(ABC):
                 f"{len(request.prompt)} prompt tokens and {request.max_tokens} more do not fit the model's "
                 f"context of {self.context_length}."
             )
+        if request.sampling.top_log_probs > self.policy.backbone.vocabulary:
+            raise InputError(f"top_log_probs is above the model's {self.policy.backbone.vocabulary} tokens.")
         if request.sampling.stop and self.policy.tokenizer is None:
             raise InputError("Stop strings need a tokenizer. Pass one to Policy.")
         self._add(request)
@@ -207,10 +219,12 @@ class Engine(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _extend(self, stream: Stream, ids: Sequence[int], log_probs: Sequence[float], version: int) -> bool:
+    def _extend(
+        self, stream: Stream, ids: Sequence[int], log_probs: Sequence[float], top: Sequence[Top], version: int
+    ) -> bool:
         """Take new tokens up to the one that ends the request, and say whether there was one."""
         generation = stream.generation
-        for token, log_prob in zip(ids, log_probs, strict=True):
+        for i, (token, log_prob) in enumerate(zip(ids, log_probs, strict=True)):
             if not math.isfinite(log_prob):
                 advice = "Its weights have diverged: lower the learning rate."
                 if self.policy.dtype == torch.float16:
@@ -219,6 +233,8 @@ class Engine(ABC):
             generation.ids.append(token)
             generation.log_probs.append(log_prob)
             generation.versions.append(version)
+            if count := stream.request.sampling.top_log_probs:
+                generation.top.append(top[i][:, :count])
             generation.stop_reason = self.stop_reason(stream.request, generation.ids)
             if generation.stop_reason:
                 return True

@@ -152,6 +152,9 @@ def _tokens(chain: Sequence[tuple[int, Call]]) -> dict[str, Any]:
         if drawn:
             tokens["engine_log_prob"][place] = generation.log_probs
             tokens["policy_version"][place] = generation.versions
+            if generation.top:
+                for kind, top in zip(("id", "log_prob"), np.stack(generation.top, 1), strict=True):
+                    tokens.setdefault(f"engine_top_{kind}", np.zeros((len(ids), top.shape[1]), top.dtype))[place] = top
             if call.token_rewards:
                 tokens["reward"][place] = call.token_rewards
             tokens["reward"][place.stop - 1] += call.reward

@@ -10,6 +10,7 @@ from rlkit.objectives.objective import Objective
 from rlkit.objectives.online import OnlineObjective, Pass
 from rlkit.objectives.ppo import PPOLoss
 from rlkit.objectives.reward_model import BradleyTerryLoss
+from rlkit.objectives.score_centering import ScoreCenteringLoss
 from rlkit.objectives.sft import SFTLoss
 from rlkit.objectives.trust_regions import CISPO, SAPO, Clip
 
@@ -31,6 +32,7 @@ __all__ = [
     "PPOLoss",
     "Pass",
     "SFTLoss",
+    "ScoreCenteringLoss",
     "SequenceMean",
     "TokenMean",
     "Truncated",

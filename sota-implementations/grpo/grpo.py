@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import rlkit
 from rlkit.cli.config import PolicyGradientConfig
@@ -11,10 +11,12 @@ from rlkit.cli.config import PolicyGradientConfig
 
 @dataclass(kw_only=True)
 class Config(PolicyGradientConfig):
-    objective: Literal["grpo", "dppo_tv", "dppo_kl"] = "grpo"
-    """The loss: a trust region on the ratio, or DPPO's on a token's probability (total variation or KL)."""
+    objective: Literal["grpo", "dppo_tv", "dppo_kl", "score_centering"] = "grpo"
+    """A trust region on the ratio, DPPO's on a token's probability (total variation or KL), or score centering."""
     dppo_threshold: float | None = None
     """The divergence past which DPPO masks a token: 0.15 for dppo_tv and 0.05 for dppo_kl by default."""
+    top_log_probs: int = 32
+    """For score centering: how many of its likeliest tokens the engine reports at each position."""
     baseline: Literal["group", "leave_one_out", "batch"] = "group"
     """The advantage's baseline: the group's mean reward, leave-one-out (RLOO), or the batch's mean (REINFORCE++)."""
     scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
@@ -28,6 +30,8 @@ class Config(PolicyGradientConfig):
         super().__post_init__()
         self.at_least(1e-9, "dppo_threshold")
         self.only_with(self.objective.startswith("dppo"), "--objective dppo_tv or dppo_kl", "dppo_threshold")
+        self.at_least(1, "top_log_probs")
+        self.only_with(self.objective == "score_centering", "--objective score_centering", "top_log_probs")
         ratio = ("trust_region", "importance_sampling_level", "epsilon", "epsilon_high", "delta")
         self.only_with(self.objective == "grpo", "--objective grpo", *ratio)
         self.only_with(self.baseline != "batch", "--baseline group or leave_one_out", "scale_rewards")
@@ -39,6 +43,10 @@ class Config(PolicyGradientConfig):
         self.only_with(summed, "sum_then_normalize", "baseline", "scale_rewards", *penalties)
         if self.num_generations < 2 and self.baseline != "batch":
             raise rlkit.InputError("--num_generations must be at least 2: GRPO compares the completions of a prompt.")
+
+    def collector_settings(self) -> dict[str, Any]:
+        own = self.values("top_log_probs") if self.objective == "score_centering" else {}
+        return super().collector_settings() | own
 
 
 def main(config: Config) -> None:
@@ -78,6 +86,8 @@ def make_loss(config: Config, policy: rlkit.Policy) -> rlkit.objectives.Objectiv
     if config.objective == "grpo":
         return rlkit.GRPOLoss(policy, **settings)
     del settings["ratio"], settings["trust_region"]
+    if config.objective == "score_centering":
+        return rlkit.objectives.ScoreCenteringLoss(policy, **settings)
     divergence = "tv" if config.objective == "dppo_tv" else "kl"
     return rlkit.objectives.DPPOLoss(policy, divergence=divergence, threshold=config.dppo_threshold, **settings)
 

@@ -196,3 +196,17 @@ def test_diverged_weights_stop_sampling(engine):
     next(weight for weight in engine.policy.parameters() if weight.requires_grad).data.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"):
         engine.generate(requests())
+
+
+def test_the_likeliest_tokens_are_those_of_the_sampled_distribution_or_are_refused(engine):
+    request = Request([5, 6, 7], 4, 1, Sampling(0.7, ignore_eos=True, top_log_probs=24))
+    if isinstance(engine, VLLMServerEngine | SGLangServerEngine):
+        with pytest.raises(InputError, match="top_log_probs"):
+            engine.add(request)
+        return
+    drawn, plain = engine.generate([request, Request([5, 6], 4, 1, WARM)])
+    expected = plain_log_probs(engine.policy.model, [5, 6, 7, *drawn.ids], 0.7)[2:-1].detach()
+    ids, log_probs = torch.stack([torch.from_numpy(top) for top in drawn.top], 1)
+    torch.testing.assert_close(log_probs, expected.topk(24).values, atol=1e-3, rtol=0)
+    torch.testing.assert_close(log_probs, expected.gather(1, ids.long()), atol=1e-3, rtol=0)
+    assert not plain.top

@@ -17,7 +17,7 @@ def test_tokens_and_log_probs_are_those_of_the_cut_distribution(top_p, top_k, sp
     # Half of the rows have no cut, and must not feel their neighbours'.
     kinds = [Sampling(0.7, top_p, top_k), Sampling(0.7)]
     settings, cut = settings_of([Stream(Request([0], 1, i, kinds[i % 2])) for i in range(200)], 1)
-    token, log_prob = (x.cpu() for x in draw(logits.repeat(200, 1).to(device), settings.to(device), cut))
+    token, log_prob, _ = (x.cpu() for x in draw(logits.repeat(200, 1).to(device), settings.to(device), cut))
     for rows, log_probs in ((slice(0, None, 2), expected), (slice(1, None, 2), (logits[0] / 0.7).log_softmax(0))):
         torch.testing.assert_close(log_prob[rows], log_probs[token[rows]].float(), atol=1e-3, rtol=0)
         quantiles = torch.searchsorted(log_probs.double().exp().cumsum(0), settings[3, rows].contiguous(), right=True)

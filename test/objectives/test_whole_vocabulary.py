@@ -3,11 +3,11 @@
 import pytest
 import torch
 from tabular import total
-from tiny import gradient, plain_log_probs, ragged_batch, relative_error, tiny_model, tiny_policy
+from tiny import VOCABULARY, gradient, plain_log_probs, ragged_batch, relative_error, tiny_model, tiny_policy
 
-from rlkit import InputError, Learner, Policy
+from rlkit import Collector, GroupAdvantage, GRPOLoss, InputError, Learner, LocalEngine, Policy, Tasks
 from rlkit.models import policy as policy_module
-from rlkit.objectives import LogitDistillLoss
+from rlkit.objectives import LogitDistillLoss, Masked, ScoreCenteringLoss, Truncated
 
 
 def distributions(model, batch):
@@ -48,3 +48,36 @@ def test_a_bfloat16_student_nears_a_teacher_with_a_larger_embedding():
 def test_a_teacher_that_learns_is_refused():
     with pytest.raises(InputError, match="trainable"):
         LogitDistillLoss(tiny_policy(), tiny_policy(seed=1))
+
+
+@pytest.mark.parametrize("count", [VOCABULARY, 6])
+@pytest.mark.parametrize(
+    ("kind", "correction"), [("llama", None), ("llama", Truncated(1.05)), ("llama", Masked(2.0, 0.01)), ("mamba", None)]
+)
+def test_score_centering_has_no_expected_gradient_for_equal_advantages(kind, count, correction):
+    policy, stale = tiny_policy(kind), tiny_policy(kind, seed=1)
+    settings = {"num_generations": 2, "max_completion_length": 1, "temperature": 0.7, "top_log_probs": count}
+    drawn = next(Collector(Tasks(["a"]), LocalEngine(stale), 1, **settings))
+    p, q = (distributions(x.model, drawn[:1])[0].detach() for x in (policy, stale))
+    top = drawn["tokens", "engine_top_id"][0, -1].long()
+    torch.testing.assert_close(drawn["tokens", "engine_top_log_prob"][0, -1].exp(), q.topk(count).values)
+    if count < VOCABULARY:  # An engine whose tail is as the method models it.
+        q = (p * (1 - q[top].sum()) / (1 - p[top].sum())).index_put((top,), q[top])
+    # Each token once, weighted by the chance that the engine draws it: the exact expectation.
+    batch = drawn.select("tokens", "length", "temperature")[[0] * VOCABULARY].clone().set("loss_weight", q)
+    batch["tokens", "id"][:, -1], batch["tokens", "engine_log_prob"][:, -1] = torch.arange(VOCABULARY), q.log()
+    batch["tokens", "advantage"] = batch["tokens", "sampled"].float()
+    drift, centred = (
+        gradient(policy, total(loss(policy, correction=correction)(batch))) for loss in (GRPOLoss, ScoreCenteringLoss)
+    )
+    assert centred.norm() < 1e-3 * drift.norm()
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_k": 5}])
+def test_on_policy_score_centering_is_reinforce(cut):
+    policy = tiny_policy()
+    tasks = Tasks(["a", "b"], lambda completion_ids: [ids[0] for ids in completion_ids])
+    collector = Collector(tasks, LocalEngine(policy), 2, max_completion_length=4, top_log_probs=8, **cut)
+    batch = GroupAdvantage()(next(collector))
+    got, expected = (gradient(policy, total(loss(policy)(batch))) for loss in (ScoreCenteringLoss, GRPOLoss))
+    assert relative_error(got, expected) < 1e-3

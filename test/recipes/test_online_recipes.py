@@ -69,7 +69,21 @@ def test_a_config_builds_the_preset_of_its_name(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "config", ["dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp", "dppo", "maxrl", "gdpo", "scalerl"]
+    "config",
+    [
+        "dapo",
+        "dr_grpo",
+        "gspo",
+        "cispo",
+        "sapo",
+        "rloo",
+        "reinforce_pp",
+        "dppo",
+        "maxrl",
+        "gdpo",
+        "scalerl",
+        "score_centering",
+    ],
 )
 def test_each_paper_trains(train, config):
     for step in train("grpo", f"--config {config}"):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlkit.distributed import ranks
-from rlkit.engines.engine import Engine, Finished, Request, Stream
+from rlkit.engines.engine import Engine, Finished, Request, Stream, Top
 from rlkit.engines.external.check import WeightCheck
 from rlkit.errors import InputError
 from rlkit.model_input import ModelInput
@@ -36,8 +36,8 @@ class Attempt:
     experts: Sequence[Any] = ()
 
 
-Tokens = tuple[Attempt, Sequence[int], Sequence[float]]
-"""New tokens of an attempt, and their log-probs."""
+Tokens = tuple[Attempt, Sequence[int], Sequence[float], Sequence[Top]]
+"""New tokens of an attempt, their log-probs, and the likeliest tokens if those were asked for."""
 
 
 class ExternalEngine(Engine):
@@ -57,6 +57,7 @@ class ExternalEngine(Engine):
     temperatures = (0.01, 2.0)
     """What it takes beside 0. vLLM refuses more, and raises less without a word."""
     takes_pictures = False
+    reports_top = False
 
     def __init__(self, policy: Policy, places: Sequence[str], float32: bool) -> None:
         super().__init__(policy)
@@ -83,6 +84,8 @@ class ExternalEngine(Engine):
             raise InputError(f"{self.places[0]} takes a temperature of 0, or {low:g} to {high:g}, not {temperature}.")
         if request.media and not self.takes_pictures:
             raise InputError(f"{self.places[0]} takes no pictures from rlkit. Use --engine local, vllm or vllm-server.")
+        if request.sampling.top_log_probs and not self.reports_top:
+            raise InputError(f"{self.places[0]} gives rlkit no top_log_probs. Use --engine local or vllm.")
         self._check.see(request)
         self._waiting[request] = Attempt(Stream(request), self._route(request))
 
@@ -129,13 +132,13 @@ class ExternalEngine(Engine):
 
     def _record(self, news: Iterable[Tokens], version: int) -> None:
         """rlkit decides where a request ends, so that it does so alike on every engine."""
-        for attempt, ids, log_probs in news:
+        for attempt, ids, log_probs, top in news:
             request = attempt.stream.request
             if self._running.get(request) is not attempt:
                 continue
             # A greedy token is certain. The product keeps a NaN, which is reported.
             log_probs = [log_prob * (request.sampling.temperature > 0) for log_prob in log_probs]
-            if self._extend(attempt.stream, ids, log_probs, version):
+            if self._extend(attempt.stream, ids, log_probs, top, version):
                 self.abort(request)
                 self._finished[request] = attempt.stream
 

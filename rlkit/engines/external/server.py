@@ -173,7 +173,7 @@ class ServerEngine(ExternalEngine):
             yield from self._opened(self._inbox.get())
 
     def _opened(self, message: Tokens | tuple[Attempt, Exception]) -> Iterator[Tokens]:
-        if len(message) == 3:
+        if len(message) == 4:
             yield message
         elif self._running.get(message[0].stream.request) is message[0]:
             raise message[1]
@@ -191,7 +191,7 @@ class ServerEngine(ExternalEngine):
                                 raise RunError(f"{server.name} {_OTHER_TOKENS}")
                             ids, log_probs = self._tokens(event, len(drawn) - start)
                             drawn += ids
-                            self._inbox.put((attempt, ids, [math.nan if x is None else x for x in log_probs]))
+                            self._inbox.put((attempt, ids, [math.nan if x is None else x for x in log_probs], ()))
                     new = drawn[start:]
                     if new and (new[-1] in settings["stop_token_ids"] or len(new) >= settings["max_tokens"]):
                         return

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rlkit.distributed import ranks
+from rlkit.engines.engine import Top
 from rlkit.engines.external import vllm_pictures, weights
 from rlkit.engines.external.engine import Attempt, ExternalEngine, Tokens
 from rlkit.engines.external.vllm_worker import EXTENSION
@@ -42,7 +43,7 @@ class VLLMEngine(ExternalEngine):
         sleeps: Whether ``rest`` puts it to sleep.
     """
 
-    takes_pictures = True
+    takes_pictures = reports_top = True
 
     def __init__(
         self, policy: Policy, memory_budget: int | None = None, routing_replay: bool = True, **options: Any
@@ -74,6 +75,7 @@ class VLLMEngine(ExternalEngine):
             "skip_tokenizer_init": True,
             "dtype": str(policy.dtype).removeprefix("torch."),
             "logprobs_mode": "processed_logprobs",
+            "max_logprobs": -1,
             "generation_config": "vllm",
             "max_model_len": -1,  # As much of the model's context as the budget holds.
             "kv_cache_memory_bytes": budget,
@@ -166,7 +168,12 @@ class VLLMEngine(ExternalEngine):
         kinds = self._vllm.sampling_params.RequestOutputKind
         # Only stop strings need a look at each token, which costs time on the host.
         kind = kinds.CUMULATIVE if attempt.stream.request.sampling.stop else kinds.FINAL_ONLY
-        settings |= {"ignore_eos": True, "logprobs": 0, "detokenize": False, "output_kind": kind}
+        settings |= {
+            "ignore_eos": True,
+            "logprobs": attempt.stream.request.sampling.top_log_probs,
+            "detokenize": False,
+            "output_kind": kind,
+        }
         name = str(next(self._numbers))
         if prompt.media and (processor := self.policy.processor):
             inputs = vllm_pictures.engine_input(self._core.renderer, processor, prompt, self.stamp)
@@ -210,4 +217,9 @@ def _news(attempt: Attempt, ids: list[int], log_probs: list[dict[int, Any]]) -> 
         attempt,
         ids[seen:],
         [table[token].logprob for token, table in zip(ids[seen:], log_probs[seen:], strict=True)],
+        list(map(_likeliest_first, log_probs[seen:])) if attempt.stream.request.sampling.top_log_probs else (),
     )
+
+
+def _likeliest_first(table: dict[int, Any]) -> Top:
+    return np.array(sorted(((token, x.logprob) for token, x in table.items()), key=lambda x: -x[1]), np.float32).T

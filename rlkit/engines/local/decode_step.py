@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkit.engines.local.row_paths import RowPaths
-from rlkit.engines.local.sampler import draw
+from rlkit.engines.local.sampler import Counts, Drawn, draw
 from rlkit.engines.local.slots import SlotAttention, Slots
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
@@ -61,10 +61,10 @@ def decode_step(
     tails: Slots[Any],
     states: StateSlots,
     widths: tuple[int, int],
-    cut: int,
+    counts: Counts,
     copies: Copies | None,
     inputs: Inputs,
-) -> tuple[Tensor, Tensor]:
+) -> Drawn:
     """The next tokens and their log-probs. Writes the tails and the states; running it twice changes nothing."""
     token, position, place, cell, shift = inputs.rows
     count, (lines, cells) = len(token), inputs.grid.shape
@@ -115,7 +115,7 @@ def decode_step(
         return snapshot.logits(hidden[0])
 
     if copies is None:
-        return draw(run(token, position + shift, attention, states), inputs.settings, cut)
+        return draw(run(token, position + shift, attention, states), inputs.settings, counts)
     originals, kinds = copies
 
     def for_all_rows(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
@@ -126,10 +126,10 @@ def decode_step(
         return states(name, work.take(kinds)).index_select(0, originals)
 
     logits = run(token[originals], (position + shift)[originals], for_all_rows, for_all_states)
-    return draw(logits.index_select(0, kinds), inputs.settings, cut)
+    return draw(logits.index_select(0, kinds), inputs.settings, counts)
 
 
-Step = Callable[[Inputs], tuple[Tensor, Tensor]]
+Step = Callable[[Inputs], Drawn]
 
 
 @functools.cache
@@ -156,6 +156,6 @@ class Graph:
                 self._graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
-    def __call__(self, _: Inputs) -> tuple[Tensor, Tensor]:
+    def __call__(self, _: Inputs) -> Drawn:
         self._graph.replay()
         return self._outputs

@@ -85,8 +85,8 @@ class LocalEngine(Engine):
         self._retire_aborted()
         finished = [
             (stream.request, stream.generation)
-            for stream, tokens, log_probs in self.decoder.advance(self._waiting, self.version)
-            if self._extend(stream, tokens, log_probs, self.version)
+            for stream, tokens, log_probs, top in self.decoder.advance(self._waiting, self.version)
+            if self._extend(stream, tokens, log_probs, top, self.version)
         ]
         if finished:
             self.decoder.retire({request for request, _ in finished})

@@ -9,7 +9,7 @@ import torch
 
 from rlkit.engines.engine import Request, Stream
 from rlkit.engines.local.cohort import Cohort, Method
-from rlkit.engines.local.sampler import draw, place_of_draws, settings_of
+from rlkit.engines.local.sampler import NewTokens, draw, place_of_draws, settings_of
 from rlkit.engines.local.snapshot import Snapshot
 
 
@@ -25,7 +25,7 @@ class PlainDecoder:
     def check(self, request: Request) -> None:
         """Any request fits: the cache is the model's own."""
 
-    def advance(self, waiting: dict[Request, None], version: int) -> Iterator[tuple[Stream, list[int], list[float]]]:
+    def advance(self, waiting: dict[Request, None], version: int) -> Iterator[NewTokens]:
         """Yield a token for each row that has read its prompt."""
         snapshot = self.snapshot
         if self._cohort is None and waiting:
@@ -43,14 +43,15 @@ class PlainDecoder:
             chosen = snapshot.recorder.take().unflatten(0, (len(logits), -1))
             self._experts = [*self._experts, chosen] if self.method.caches else [chosen]
         ready = {row: stream for row, stream in self._running.items() if cohort.has_read(row)}
-        tokens, log_probs = [], []
+        tokens, log_probs, tops = [], [], []
         if ready:
-            settings, cut = settings_of(list(ready.values()), 1)
+            settings, counts = settings_of(list(ready.values()), 1)
             settings = settings.to(place_of_draws(logits.device))
-            tokens, log_probs = (x.tolist() for x in draw(logits[list(ready)].float(), settings, cut))
+            drawn = draw(logits[list(ready)].float(), settings, counts)
+            tokens, log_probs, tops = drawn[0].tolist(), drawn[1].tolist(), list(drawn[2].cpu().numpy())
         cohort.append(dict(zip(ready, tokens, strict=True)))
-        for stream, token, log_prob in zip(ready.values(), tokens, log_probs, strict=True):
-            yield stream, [token], [log_prob]
+        for stream, token, log_prob, top in zip(ready.values(), tokens, log_probs, tops, strict=True):
+            yield stream, [token], [log_prob], [top]
 
     def retire(self, requests: set[Request]) -> None:
         """A row that has ended stays in its cohort, and reads padding."""

@@ -17,7 +17,7 @@ from rlkit.engines.local.decode_step import Copies, Graph, Inputs, Step, decode_
 from rlkit.engines.local.prefill import prefill
 from rlkit.engines.local.prefix_cache import Entry, PrefixCache
 from rlkit.engines.local.room import Demand, Sizes
-from rlkit.engines.local.sampler import place_of_draws, settings_of
+from rlkit.engines.local.sampler import Counts, NewTokens, place_of_draws, settings_of
 from rlkit.engines.local.slots import Slots, bucket
 from rlkit.engines.local.snapshot import Snapshot
 from rlkit.engines.local.state_slots import StateSlots
@@ -112,7 +112,7 @@ class TreeDecoder:
                 f"memory_budget. It needs {(needed * 3 // 2 + 2) * self._token_bytes} bytes."
             )
 
-    def advance(self, waiting: dict[Request, None], version: int) -> Iterator[tuple[Stream, list[int], list[float]]]:
+    def advance(self, waiting: dict[Request, None], version: int) -> Iterator[NewTokens]:
         """Take on what fits of ``waiting``, and yield new tokens for each running row."""
         if version != self._version:
             self.cache.clear()
@@ -277,12 +277,12 @@ class TreeDecoder:
                     self.rows.append(row, content[split:])
                     self.states.append(state)
 
-    def _decode(self) -> Iterator[tuple[Stream, list[int], list[float]]]:
+    def _decode(self) -> Iterator[NewTokens]:
         rows, device = self.rows.owners, self.snapshot.device
         streams = [row.stream for row in rows]
         left = min(stream.request.max_tokens - len(stream.generation.ids) for stream in streams)
         steps = min(left, _STEPS_PER_WAIT if self.uses_graphs else 1)
-        settings, cut = settings_of(streams, steps)
+        settings, counts = settings_of(streams, steps)
         if self.uses_graphs:
             longest = max(self.rows.page_size, bucket(max(row.final_tail for row in rows)) * self._has_small_pages)
             widths = self.prefixes.capacity[1], longest
@@ -298,23 +298,24 @@ class TreeDecoder:
             (self.prefixes, self.rows.pages, self.states),
             None if self.uses_graphs else self._copies(inputs),
         )
-        step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, cut, copies)
+        step: Step = functools.partial(decode_step, self.snapshot, *stores, widths, counts, copies)
         if self.uses_graphs:
-            step = graph = self._graph(step, inputs, cut)
+            step = graph = self._graph(step, inputs, counts)
             inputs = Inputs(*(static.copy_(new) for static, new in zip(graph.inputs, inputs, strict=True)))
         else:
             inputs = Inputs(*(x.to(place_of_draws(device) if x is inputs.settings else device) for x in inputs))
 
-        uniforms, results = settings[3:].to(inputs.settings.device), []
+        uniforms, results, tops = settings[3:].to(inputs.settings.device), [], []
         for uniform in uniforms:
             inputs.settings[3, : len(rows)] = uniform
-            token, log_prob = (values[: len(rows)] for values in step(inputs))
+            token, log_prob, top = (values[: len(rows)] for values in step(inputs))
             results.append(torch.stack([token.double(), log_prob.double()]))
+            tops.append(top.clone())  # A graph writes each step's to the same place.
             inputs.rows[0, : len(rows)] = token
             inputs.rows[1:3, : len(rows)] += 1
             self.states.advance()
         tokens, log_probs = torch.stack(results, 2).cpu()
-        return zip(streams, tokens.long().tolist(), log_probs.tolist(), strict=True)
+        return zip(streams, tokens.long().tolist(), log_probs.tolist(), torch.stack(tops, 1).cpu().numpy(), strict=True)
 
     def _inputs(self, settings: Tensor, longest: int) -> Inputs:
         """For a graph, sizes are rounded up. The extra rows write to free slots, and nothing reads them."""
@@ -350,8 +351,8 @@ class TreeDecoder:
         )
         return Copies(*(torch.from_numpy(x).to(self.snapshot.device) for x in (originals, kind)))
 
-    def _graph(self, step: Step, inputs: Inputs, cut: int) -> Graph:
-        key = (*inputs.page_table.shape, inputs.pages.shape[1], *inputs.grid.shape, cut)
+    def _graph(self, step: Step, inputs: Inputs, counts: Counts) -> Graph:
+        key = (*inputs.page_table.shape, inputs.pages.shape[1], *inputs.grid.shape, *counts)
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()
         if key not in self._graphs:
