@@ -56,9 +56,9 @@ def parse_config(script: ModuleType, argv: Sequence[str]) -> Any:
         elif kind == str | None:
             kind = _Text()
         if field.metadata.get("positional"):
-            parser.add_argument(
-                field.name, type=kind, **options | ({"default": []} if options.get("nargs") == "*" else {})
-            )
+            if options.get("nargs") == "*":
+                options["default"] = []
+            parser.add_argument(field.name, type=kind, **options)
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             parser.add_argument(f"--{field.name}", type=kind, default=default, **options)

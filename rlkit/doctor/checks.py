@@ -113,10 +113,14 @@ class _Exam:
         capacity = decoder.capacity
         decoder.capacity = room.Sizes(1, _SYSTEM + _QUESTION, 3, 4, room.PAGE).tokens(decoder._row_size)
         try:
-            return self._sample(self.prompts[:1] * 3, room.PAGE + 4)
+            rows, log_probs = self._generate(self.prompts[:1] * 3, room.PAGE + _TOKENS)
         finally:
             decoder.capacity = capacity
             self.engine.rest()
+        # Only the tokens after the first page, whose error the others would dilute.
+        late = [Row([*prompt, *ids[: room.PAGE]], ids[room.PAGE :]) for prompt, ids in rows]
+        parts = log_probs.split([len(row.completion) for row in rows])
+        return self.oracle.log_prob_gap(late, torch.cat([part[room.PAGE :] for part in parts]))
 
     def scoring(self) -> Gap:
         batch = self._batch()

@@ -16,7 +16,7 @@ from rlkit.models import LoRA, Policy
 from rlkit.models.loading import load_model, load_tokenizer
 from rlkit.models.processors import with_processor
 
-_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_EAGER: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
 """So that the oracle runs the architecture's own code."""
 _TRAINED_LAYERS, _TRAINED_SIZE = 4, 2**20
 """Of a user's model, only the last layers' small weights get a gradient, so that the check fits where LoRA does."""

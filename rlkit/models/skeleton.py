@@ -47,7 +47,7 @@ class Skeleton:
         self._lora, self._train_vision = lora or LoRA(), train_vision
         self._counts: dict[tuple[int | None, torch.dtype], Counts] = {}
         self.adapter_rank: int | None = None
-        stored = getattr(config, "quantization_config", None)
+        stored = getattr(config, "quantization_config", None) or {}
         self.is_quantised = bool(stored) and stored.get("quant_method", "bitsandbytes") == "bitsandbytes"
 
     @classmethod

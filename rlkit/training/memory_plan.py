@@ -131,8 +131,8 @@ def _savings(setup: Setup) -> Iterator[dict[str, Any]]:
     """Ever more of the flags that cost only speed, and then 8-bit moments."""
     now = setup.engine_memory_gb or setup.memory / 4e9
     engines = [{}, *({"engine_memory_gb": round(now / n, 1)} for n in (2, 4) if setup.engine and now / n >= 0.5)]
-    recomputed = [{}] + [{"gradient_checkpointing": True}] * (not setup.gradient_checkpointing)
-    optims = [{}] + [{"optim": "adamw_8bit"}] * (setup.optim != "adamw_8bit" and setup.ranks == 1)
+    recomputed: list[dict[str, Any]] = [{}] + [{"gradient_checkpointing": True}] * (not setup.gradient_checkpointing)
+    optims: list[dict[str, Any]] = [{}] + [{"optim": "adamw_8bit"}] * (setup.optim != "adamw_8bit" and setup.ranks == 1)
     yield from (a | b | c for a in optims for b in engines for c in recomputed)
 
 

@@ -21,12 +21,12 @@ def setup_of(model: str, loading: dict[str, Any], settings: dict[str, Any]) -> S
     device, settings = choose_device(loading["device"]), dict(settings)
     how = {name: loading[name] for name in ("lora", "train_vision")}
     others = {"trust_remote_code": loading["trust_remote_code"]}
-    skeletons = {"model": Skeleton.of(model, loading, **how, has_head=settings.pop("has_head", True))}
+    skeletons: dict[str, Any] = {"model": Skeleton.of(model, loading, **how, has_head=settings.pop("has_head", True))}
     for role in ("critic", "teacher"):
         if name := settings.pop(role, None):
             skeletons[role] = Skeleton.of(name, others, **how, has_head=role == "teacher")
-    machine = {"device": device.type, "memory": total_memory(device), "dtype": choose_dtype(loading["dtype"], device)}
-    return Setup(**skeletons | machine | settings, ranks=ranks.count())
+    settings |= {"device": device.type, "memory": total_memory(device), "dtype": choose_dtype(loading["dtype"], device)}
+    return Setup(**settings | skeletons, ranks=ranks.count())
 
 
 def check_fits(model: str, loading: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -55,7 +55,9 @@ FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", FAULTS)
-def test_a_planted_fault_shows_through_the_noise_of_bfloat16(check, short_pages, monkeypatch):
+def test_a_planted_fault_shows_through_the_noise_of_bfloat16(check, monkeypatch):
+    if check != "paged KV cache":
+        monkeypatch.setattr(room, "PAGE", 4)
     FAULTS[check](monkeypatch)
     findings = checks.examine(patients.built_in(torch.device("cpu"), torch.bfloat16)[0])
     assert next(finding for finding in findings if finding.name == check).passed is False
