@@ -51,11 +51,16 @@ class _Watch(TorchFunctionMode):
     def __init__(self, see: Callable[[Tensor, Tensor], Tensor | None]) -> None:
         super().__init__()
         self.see = see
+        self._masked: tuple[Tensor, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **kwargs or {})
-        if (func is torch.topk or func is Tensor.topk) and (chosen := self.see(args[0], out.indices)) is not None:
-            return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
+        if func is Tensor.masked_fill:
+            self._masked = out, args[0]
+        elif (func is torch.topk or func is Tensor.topk) and (chosen := self.see(args[0], out.indices)) is not None:
+            # DeepSeek V2 zeroes the gates outside its best groups of experts, where a replayed one may lie.
+            scores = self._masked[1] if self._masked and self._masked[0] is args[0] else args[0]
+            return torch.return_types.topk((scores.gather(-1, chosen), chosen))
         return out
 
 

@@ -109,6 +109,18 @@ def test_the_learner_takes_each_rows_own_experts_and_trains_the_routers(path):
 
 
 @slow
+def test_a_replayed_expert_keeps_its_gate_outside_the_learners_best_group():
+    grouped, free = (
+        Policy(shrunken_model("deepseek_v2", topk_method=method, n_group=2, topk_group=1))
+        for method in ("group_limited_greedy", "greedy")
+    )
+    batch = sampled(LocalEngine(free), requests()[:3])
+    batch[EXPERTS][batch[EXPERTS].sum(-1) == 0] = torch.tensor([1, 8], dtype=torch.int16)
+    assert (grouped.log_probs(batch.exclude(EXPERTS)) - free.log_probs(batch)).abs().max() > 0.01
+    torch.testing.assert_close(grouped.log_probs(batch), free.log_probs(batch), atol=1e-4, rtol=0)
+
+
+@slow
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "deepseek_v3", "llama4_text", "gemma4_text", "qwen3_next"])
 def test_replay_narrows_the_gap_to_the_engine_in_bfloat16(kind):
     policy = Policy(shrunken_model(kind), dtype="bfloat16")
