@@ -108,7 +108,7 @@ _OWN = {
     "qwen3_5_moe_text": _QWEN,
     "qwen3_5_text": _QWEN,
     "qwen4_exp_text": _QWEN | _INDEXER | {"ple_layer_ids": [1]},
-    "qwen4_moe_text": _QWEN,
+    "qwen4_moe_text": _QWEN | {"ple_layer_ids": [1]},
     "qwen4_text": _QWEN,
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},

@@ -91,8 +91,17 @@ Recurrence = Callable[[Name, Convolution | Scan], Tensor]
 
 def with_recurrence(module: Any) -> Callable[..., Any] | None:
     """The ``forward`` of a module that calls the shared functions, with those below in their place."""
-    function = None if "forward" in vars(module) else _with_recurrence(type(module).forward)
-    return function and functools.partial(function, module, rlkit_layer=getattr(module, "layer_idx", None))
+    if "forward" in vars(module):
+        return None
+    kind = type(module)
+    layer: dict[str, Any] = {"rlkit_layer": getattr(module, "layer_idx", None)}
+    if kind.__name__.endswith("NGramEmbedding"):
+        return functools.partial(_embed_ngrams, module, **layer)
+    if function := _with_recurrence(getattr(kind, "_short_conv", None)):  # Qwen4's, over those embeddings.
+        module._short_conv = functools.partial(function, module, state_idx=1, **layer)
+        return module.forward
+    function = _with_recurrence(kind.forward)
+    return function and functools.partial(function, module, **layer)
 
 
 @functools.cache
@@ -122,14 +131,24 @@ def _hand_over(part: str, work: Convolution | Scan, options: dict[str, Any]) -> 
 def _convolve(
     stock: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **options: Any
 ) -> Tensor:
-    if activation not in (None, "silu", "swish") or options.get("dilation", 1) != 1:
+    if activation not in (None, "silu", "swish"):
         raise NotImplementedError("its convolutions have a form of their own")
+    if gap := options.get("dilation", 1) - 1:  # As a wider one, with zeros between its taps.
+        weight = F.pad(weight[..., None], (gap, 0)).flatten(1)[:, gap:]
     work = Convolution(x.squeeze(0).T, weight, bias, activation is not None, stock)
     return _hand_over(f"convolution {options.get('state_idx', 0)}", work, options).mT
 
 
 def _convolve_module(stock: Any, conv1d: Any, x: Tensor, cache: None, layer: int, **options: Any) -> Tensor:
     return _convolve(stock, x, conv1d.weight.squeeze(1), conv1d.bias, **options)
+
+
+def _embed_ngrams(module: Any, ids: Tensor, cache: None, **options: Any) -> Tensor:
+    """Each token's n-gram goes through as a row of its own. A convolution that only delays finds its earlier ids."""
+    size, before_start = module.ngram_size, module.eos_token_id
+    x = (ids - before_start).float()[:, None].expand(-1, size, -1)
+    delayed = _convolve(None, x, torch.eye(size, device=ids.device), state_idx=2, **options)
+    return type(module).forward(module, delayed[0].T.long() + before_start, None)[None, :, -1]
 
 
 def _delta_rule(

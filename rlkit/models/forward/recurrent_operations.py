@@ -23,6 +23,8 @@ _LEAST_DECAY = -30.0
 
 def takes_stock(work: Convolution | Scan) -> bool:
     """Without the package, ``transformers`` would take several times the memory."""
+    if isinstance(work, Convolution) and work.shape.width > 4:  # Its kernel has no wider form.
+        return False
     package = "causal_conv1d" if isinstance(work, Convolution) else "fla" if work.delta else "mamba_ssm"
     return work[0].is_cuda and work[0].dtype != torch.float32 and _is_installed(package)
 
