@@ -73,6 +73,9 @@ def _qwen(kind):
         text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
         text |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
         text["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    if kind.endswith("_moe"):
+        text |= {"num_experts": 4, "num_experts_per_tok": 2}
+        text |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
     names = "vision_start_token_id", "vision_end_token_id", "video_token_id"
     ids = dict(zip(names, tokenizer.convert_tokens_to_ids([start, end, video]), strict=True))
     return (

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from engines.test_local import WARM, gap
+from engines.test_local import WARM
+from models.forward.test_routing import sampled
 from shrunken import ARCHITECTURES, shrunken_model
 from tiny import gradient, plain_log_probs, plain_scores, ragged_batch, relative_error
 
@@ -79,7 +80,12 @@ def test_samples_log_probs_and_gradients_are_those_of_the_plain_model(kind, foun
 
     engine = LocalEngine(policy)
     asked = [Request(ids[:length], 12 - seed, seed, WARM) for seed, length in enumerate([2, 9, 9, 13])]
-    for request, generation in zip(asked, engine.generate(asked), strict=True):
-        assert len(generation.ids) == request.max_tokens and gap(model, request, generation) < 1e-4
+    drawn = sampled(engine, asked)
+    assert drawn["tokens", "sampled"].sum(1).tolist() == [request.max_tokens for request in asked]
+    with torch.no_grad():
+        expected = plain_scores(model, drawn)[0]
+    torch.testing.assert_close(drawn["tokens", "engine_log_prob"], expected, atol=1e-4, rtol=0)
+    if policy.backbone.routers:  # With routing replay.
+        torch.testing.assert_close(policy.log_probs(drawn), expected, atol=1e-4, rtol=0)
     found[kind] = path_of(engine)
     assert documented_path(kind) in (None, found[kind]), "Run this file with RLKIT_WRITE_DOCS=1."

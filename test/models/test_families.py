@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from engines.test_local import WARM, count_inputs, gap, perturb, requests, worst_gap
+from models.forward.test_routing import EXPERTS, sampled
 from shrunken import shrunken_model
 from tiny import VOCABULARY, gradient, plain_scores, ragged_batch, relative_error, tiny_tokenizer
 
@@ -18,12 +19,21 @@ from rlkit.engines import Request
 FAMILIES = [
     "qwen3_moe",
     "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "qwen4_text",
+    "qwen4_exp_text",
     "nemotron_h",
+    "granitemoehybrid",
+    "falcon_h1",
+    "olmo_hybrid",
+    "lfm2",
     "lfm3",
     "gpt_oss",
     "gemma4_text",
     "llama4_text",
     "deepseek_v3",
+    "deepseek_v32",
     "glm_moe_dsa",
     "deepseek_v4",
 ]
@@ -106,24 +116,21 @@ def test_the_gradient_does_not_depend_on_the_token_budget(kind, recomputes):
         assert relative_error(seen[0], expected) < 1e-4
 
 
-def test_bfloat16_is_close_to_float32(kind):
-    """By the median: rounding alone can send a token to another expert, or make it attend to another key."""
-    seed = int(kind == "gemma4_text")  # With seed 0, that happens in the prompt that all the rows share.
-    model, batch = shrunken_model(kind, seed), ragged_batch(groups=2, size=3)
-    policy, sampled = Policy(model, dtype="bfloat16"), batch["tokens", "sampled"]
+def test_bfloat16_is_as_close_to_float32_as_in_plain_transformers(kind):
+    """By the median over many prompts: rounding alone can send a token to another expert, or to another key."""
+    # With heads of 8 numbers, the delta rule can put out almost 0, and the norm after it magnifies any rounding.
+    settings = {"rms_norm_eps": 1e-2} if kind.startswith("qwen3_5") else {}
+    model, rng = shrunken_model(kind, **settings), random.Random(0)
+    policy, prompts = Policy(model, dtype="bfloat16"), [rng.choices(range(VOCABULARY), k=5) for _ in range(8)]
+    asked = [Request(prompt, 10, seed, WARM) for seed, prompt in enumerate(prompts * 2)]
+    batch = sampled(LocalEngine(policy), asked).exclude(EXPERTS)
     got, expected = policy(batch).log_prob, plain_scores(model, batch)[0]
-    assert policy.backbone.fast and 0 < (got - expected)[sampled].abs().median() < 0.08
+    with torch.no_grad():
+        usual = plain_scores(copy.deepcopy(model).bfloat16(), batch)[0]
+        scores = usual, got, batch["tokens", "engine_log_prob"]
+        allowed, *errors = ((x - expected)[batch["tokens", "sampled"]].abs().median() for x in scores)
+    assert policy.backbone.fast and 0 < min(errors) <= max(errors) < 2 * allowed
     assert torch.cosine_similarity(gradient(model, got.sum()), gradient(model, expected.sum()), 0) > 0.7
-
-    asked = requests()[::2]
-    drawn = LocalEngine(policy).generate(asked)
-    rows = [
-        {"id": [*r.prompt, *g.ids], "sampled": [False] * len(r.prompt) + [True] * len(g.ids)}
-        for r, g in zip(asked, drawn, strict=True)
-    ]
-    batch = from_rows([{"tokens": tokens, "temperature": WARM.temperature} for tokens in rows])
-    expected = plain_scores(model, batch)[0][batch["tokens", "sampled"]]
-    assert 0 < (torch.tensor([x for g in drawn for x in g.log_probs]) - expected).abs().median() < 0.08
 
 
 def test_it_learns_to_write_low_tokens(kind):
