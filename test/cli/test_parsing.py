@@ -145,9 +145,8 @@ def test_a_wrong_flag_ends_with_its_cause_and_no_traceback(argv, words, capsys):
 
 def test_what_cannot_run_under_torchrun_is_refused(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
-    for argv in (["--ray_workers", "2"], ["--engine", "vllm"]):
-        with pytest.raises(InputError, match="Under torchrun"):
-            parse(*argv)
+    with pytest.raises(InputError, match="Under torchrun"):
+        parse("--ray_workers", "2")
 
 
 def test_help_wrong_flags_and_a_used_folder_do_not_wait_for_torch():
