@@ -16,10 +16,10 @@ EXTRAS = {
     "data": ["datasets>=4.7", "openpyxl>=3.1.5", "pyarrow>=21"],
     "gymnasium": ["gymnasium>=1"],
     "judge": ["openai>=2"],
-    "lora": ["peft>=0.19"],
+    "lora": ["peft>=0.20"],
     "mcp": ["mcp>=2.1,<3"],
     "mlflow": ["mlflow>=3.10"],
-    "qlora": ["bitsandbytes>=0.50", "peft>=0.19"],
+    "qlora": ["bitsandbytes>=0.50", "peft>=0.20"],
     "ray": ["ray>=2.61,<2.62"],  # collectors/ray/cluster.py relies on two of its private names
     "reasoning-gym": ["reasoning-gym>=0.1.25"],
     "report": ["plotly>=6"],

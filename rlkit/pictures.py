@@ -217,7 +217,7 @@ def _encoded(image: Image.Image | np.ndarray) -> tuple[bytes, tuple[int, int]]:
         image.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
     except InputError:
         raise
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, SystemError, TypeError, ValueError) as error:  # Pillow 11 has SystemError for an empty image.
         raise InputError(f"a picture cannot be read: {error}.") from None
     return file.getvalue(), image.size
 
