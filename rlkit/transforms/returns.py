@@ -70,6 +70,10 @@ class _Timeline:
         sizes = torch.zeros_like(episodes).index_add_(0, index, self.sampled.sum(1))
         self.filled = torch.arange(int(sizes.max()) if len(sizes) else 0, device=sizes.device) < sizes[:, None]
         self.source, self.target = (mask.flatten().nonzero()[:, 0] for mask in (self.sampled, self.filled))
+        if len(episodes) < len(batch) and (turn := batch.get(("tokens", "turn"), None)) is not None:
+            # Rows may take turns: an agent goes on in its first row after a sub-agent's.
+            time = index[:, None] * (int(turn.max()) + 1) + turn[self.order]
+            self.source = self.source[time.take(self.source).argsort(stable=True)]
 
     def gather(self, field: Tensor) -> Tensor:
         return _moved(field[self.order], self.source, self.target, self.filled.shape)

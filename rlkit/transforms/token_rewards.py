@@ -22,10 +22,12 @@ def token_rewards(batch: TensorDict) -> Tensor:
     sampled, episode, reward = batch["tokens", "sampled"], batch["episode"], batch["reward"]
     scored = reward.isfinite()
     rewards = torch.where(sampled & scored[:, None], batch.get(("tokens", "reward"), 0.0), 0.0)
-    part = torch.where(sampled.any(1), batch["part"], -1)
-    _, index = episode.unique(return_inverse=True)
-    last_part = torch.zeros_like(part).scatter_reduce(0, index, part, "amax")[index]
-    rows = (scored & (part == last_part)).nonzero()[:, 0]
+    episodes, index = episode.unique(return_inverse=True)
+    end = batch["part"]
+    if len(episodes) < len(batch) and (turn := batch.get(("tokens", "turn"), None)) is not None:
+        end = end + turn.amax(1).long() * (end.max() + 1)  # An agent's last turn may be in any of its rows.
+    end = torch.where(sampled.any(1), end, -1)
+    rows = (scored & (end == torch.zeros_like(end).scatter_reduce(0, index, end, "amax")[index])).nonzero()[:, 0]
     if len(rows):
         last = sampled.shape[1] - 1 - sampled.flip(1).byte().argmax(1)[rows]
         rewards[rows, last] = 0
