@@ -55,7 +55,8 @@ class RolloutConfig(TaskConfig):
         if not 0 < self.top_p <= 1:
             raise InputError(f"--top_p must be above 0 and at most 1, not {self.top_p}.")
         turns = ["max_turn_length", "env_timeout", "episode_timeout", *["max_turns"] * (self.max_turns != _TURNS)]
-        self.only_with(self.env or self.tools or self.agent, "--env, --tools or --agent", *turns)
+        has_turns = self.env or self.tools or self.agent or self.environment_factory
+        self.only_with(has_turns, "--env, --tools or --agent", *turns)
 
     def rollout_settings(self) -> dict[str, Any]:
         """For ``Collector`` and ``Evaluator``."""

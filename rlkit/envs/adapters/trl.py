@@ -13,6 +13,7 @@ from rlkit.chat import as_messages
 from rlkit.envs.env import Step
 from rlkit.envs.tools.tool_env import ToolEnv
 from rlkit.errors import InputError, expect
+from rlkit.pictures import as_pil
 from rlkit.tasks.messages import Message
 from rlkit.tasks.task import Task
 
@@ -76,7 +77,7 @@ class TRLEpisode:
         self._take = take
 
     def reset(self, task: Task) -> list[Message]:
-        columns = {**task.row, **({} if task.prompt is None else {"prompt": task.prompt})}
+        columns = as_pil({**task.row, **({} if task.prompt is None else {"prompt": task.prompt})})
         (self.environment, self._tool_env), self._idle = self._take(task, columns)
         self.tools = self._tool_env.tools if self._tool_env else None
         *earlier, last = as_messages(task.prompt or "")

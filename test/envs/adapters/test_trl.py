@@ -4,10 +4,12 @@ import asyncio
 import pickle
 
 import pytest
+from PIL import Image
 from sdk_agents import QUESTION, collect, prompts, qwen, trained_texts
 
 from rlkit import Collector, InputError, Tasks
 from rlkit.cli.config import TaskConfig
+from rlkit.cli.config.rollout import RolloutConfig
 from rlkit.envs import TRLEnv
 
 ROWS = [{"prompt": [{"role": "user", "content": QUESTION}], "target": 5}]
@@ -95,3 +97,13 @@ def test_the_flag_has_trls_name_and_takes_more_tools(tmp_path):
     assert collect(tasks, engine)["reward"].tolist() == [1] and "calculator" in prompts(engine)[0]
     with pytest.raises(InputError, match="--environment_factory applies only"):
         TaskConfig(environment_factory=f"{file}:Quiz", env="arithmetic")
+
+
+def test_the_flag_takes_the_limits_of_turns():
+    assert RolloutConfig(environment_factory="quiz.py:Quiz", max_turns=3).rollout_settings()["max_turns"] == 3
+
+
+def test_reset_gets_pictures_as_pil_images():
+    episode = TRLEnv(Adding)()
+    episode.reset(Tasks([ROWS[0] | {"image": Image.new("L", (4, 4), 7)}], env=dict).draw())
+    assert episode.environment.given["image"].getpixel((0, 0)) == 7
