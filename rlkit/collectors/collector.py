@@ -75,7 +75,7 @@ class Collector:
         batch = from_rows([row for group in groups for row in group.rows])
         # Only now, so that a state saved after a failed step has no task both heard of and still to be run.
         for group in sorted(self._finished, key=lambda group: group.id):
-            report_rewards(self.tasks, self._undelivered.pop(group.id).task, group.rewards)
+            report_rewards(self.tasks, self._undelivered.pop(group.id).task, group.widest_rewards)
         self.trainer_state.global_step += 1
         return batch
 

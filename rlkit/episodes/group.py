@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,7 @@ class Group:
             call that worked.
         missing: For each reward, whether it gave no score, for each completion that it got.
         too_long: Says which prompt was skipped, if it was.
+        roles: For each trained role of an agent, in the order of their ids: its reward in each episode.
     """
 
     id: int
@@ -41,6 +42,7 @@ class Group:
     failures: dict[str, list[str]] = field(default_factory=dict)
     missing: dict[str, list[bool]] = field(default_factory=dict)
     too_long: str = ""
+    roles: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def has_spread(self) -> bool:
@@ -48,8 +50,16 @@ class Group:
         scored = {(row["group"], row["reward"]) for row in self.rows if not math.isnan(row["reward"])}
         return len(scored) > len({group for group, _ in scored})
 
+    @property
+    def widest_rewards(self) -> list[float]:
+        """``rewards``, or those of the role in which they differ most: in a zero-sum game the mean never does."""
+        return max(self.roles.values(), key=_width, default=self.rewards)
+
     def extend(self, other: Group) -> None:
         """Take on more episodes of the same task."""
+        before, after = [math.nan] * len(self.rewards), [math.nan] * len(other.rewards)
+        for role in self.roles | other.roles:
+            self.roles[role] = self.roles.get(role, before) + other.roles.get(role, after)
         self.rewards += other.rewards
         self.rows += other.rows
         for name, tracebacks in other.failures.items():
@@ -59,8 +69,13 @@ class Group:
         self.too_long = "" if self.rows else other.too_long
 
 
-async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any) -> Group:
-    """Reward the finished episodes of a task, and make their rows."""
+def _width(rewards: Sequence[float]) -> float:
+    known = [reward for reward in rewards if not math.isnan(reward)]
+    return max(known) - min(known) if len(known) > 1 else -1.0
+
+
+async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any, roles: Collection[str] = ()) -> Group:
+    """Reward the finished episodes of a task, and make their rows. ``roles`` are those of its earlier episodes."""
     task = traces[0].task
     if too_long := next((trace.too_long for trace in traces if trace.too_long), ""):
         return Group(task.id, [math.nan] * len(traces), too_long=too_long)
@@ -72,11 +87,11 @@ async def score(traces: Sequence[Trace], sampling: Sampling, trainer_state: Any)
         group.rewards = [trace.reward for trace in traces]
         return group
     group.failures["agent"] = [trace.failure for trace in traces]
-    roles = by_role(traces)
-    for shares in roles:
+    for role, shares in by_role(traces, roles).items():
         await _add(group, shares, sampling, trainer_state)
+        group.roles[role] = [share.reward for share in shares]
     for i, trace in enumerate(traces):
-        known = [shares[i].reward for shares in roles if not math.isnan(shares[i].reward)]
+        known = [rewards[i] for rewards in group.roles.values() if not math.isnan(rewards[i])]
         group.rewards.append(sum(known) / len(known) if known else math.nan)
         row = next((row for row in group.rows if row["episode"] % ROLE_STRIDE == trace.episode), None)
         if row and (untrained := [_record(call) for call in trace.calls if not call.trained]):
@@ -141,7 +156,8 @@ def _arguments(traces: Sequence[Trace]) -> dict[str, Any]:
 
 def _assign(traces: Sequence[Trace], scores: Scores) -> None:
     """Add the rubric's scores to the envs' or agents' own. What is not for a token of its own goes on the last."""
-    own = [sum(trace.rewards.values()) if trace.rewards else math.nan for trace in traces]
+    names = dict.fromkeys(name for trace in traces for name in trace.rewards)
+    own = add_up([[trace.rewards.get(name, math.nan) for trace in traces] for name in names or [""]])
     parts = [own]
     if scores.total:
         # Beside a reward function's verdict, an env that paid nothing has paid 0.

@@ -88,7 +88,7 @@ class EpisodeRunner:
             nonlocal left
             left -= 1
             if not left:
-                self._resume((score(traces, self.settings.sampling, self.trainer_state), scored))
+                self._resume((score(traces, self.settings.sampling, self.trainer_state, group.roles), scored))
 
         def scored(part: Group) -> None:
             group.extend(part)

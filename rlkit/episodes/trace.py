@@ -72,7 +72,8 @@ class Trace:
         metrics: What its env logged.
         failure: The traceback, if its env or agent failed.
         too_long: Says how long the prompt is, if that kept it from starting.
-        role_rewards: What an agent gave each role, by name.
+        role_rewards: What an agent gave each role, by name; NaN for a missing score.
+        forfeited: Whether a limit ended its agent before it gave any reward.
         env: One from TRL, whose instance the rewards read.
     """
 
@@ -88,6 +89,7 @@ class Trace:
     failure: str = ""
     too_long: str = ""
     role_rewards: dict[str, dict[str, float]] = field(default_factory=dict)
+    forfeited: bool = False
     env: Any = None
 
     def fail(self, stop_reason: str, failure: str) -> None:

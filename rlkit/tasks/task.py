@@ -52,8 +52,8 @@ class Task:
     agent: Callable[..., Any] | None = None
 
     def copy(self) -> Task:
-        """For one episode: the rest of its group has the same task, and an env may edit the prompt or the row."""
-        return replace(self, prompt=deepcopy(self.prompt), row=deepcopy(self.row))
+        """For one episode: the rest of its group has the same task, and an env may edit the prompt, row or tools."""
+        return replace(self, prompt=deepcopy(self.prompt), row=deepcopy(self.row), tools=deepcopy(self.tools))
 
 
 class TaskSource(Protocol):

@@ -121,6 +121,9 @@ def _prompts(tasks: Sequence[Task], batch: TensorDict, size: int) -> list[_Promp
         for name, i in itertools.product(own, range(size)):
             if math.isnan(prompt.rewards[name][i]) and not math.isnan(prompt.totals[i]):
                 prompt.rewards[name][i] = 0.0
+                if task.agent is not None:  # In training, the gap may have taken the mean of its group.
+                    alone = sum(weights[each] * values[i] for each, values in prompt.rewards.items())
+                    prompt.totals[i] = min(prompt.totals[i], alone)
         prompts.append(prompt)
     return prompts
 

@@ -17,6 +17,8 @@ from rlkit.chat.template import schema
 from rlkit.data import ROLE_STRIDE, column, from_rows
 from rlkit.episodes import ContextFull, EpisodeRunner, LimitReached
 from rlkit.episodes.settings import make_settings
+from rlkit.transforms import GAE, PerRewardAdvantage
+from rlkit.transforms.token_rewards import set_reward
 
 POLICY = tiny_policy()
 TOOLS = [schema(a="integer")]
@@ -334,3 +336,90 @@ def test_what_cannot_be_an_agent_is_refused():
         rlkit.Tasks([{}], agent=plain, env=dict)
     with pytest.raises(rlkit.InputError, match=r"agent\.py:solve"):
         rlkit.episodes.Command("no-such-agent.py")
+
+
+def test_returns_follow_the_order_of_turns_when_an_agent_goes_on_after_a_sub_agent():
+    def agent(task, endpoint):
+        plan = endpoint.chat(task.prompt)
+        endpoint.chat("a sub-agent")
+        endpoint.chat([*task.prompt, plan, user("its result")])
+        return 1.0
+
+    group = play(agent, "ab")
+    assert turns(group) == [[1, 3], [2]]
+    batch = set_reward(from_rows(group.rows), torch.tensor([2.0, 2.0]))
+    batch["tokens", "value"] = torch.zeros_like(batch["tokens", "reward"])
+    tokens = GAE(gamma=0.5, lam=1, whiten=False)(batch)["tokens"]
+    returns = torch.cat([tokens["advantage"][tokens["turn"] == turn] for turn in (1, 2, 3)])
+    torch.testing.assert_close(returns, 2 * 0.5 ** torch.arange(len(returns)).flip(0))
+
+
+def test_a_role_keeps_its_baseline_when_a_small_group_goes_on_with_more_roles():
+    numbers = itertools.count()
+
+    def agent(task, endpoint):
+        roles = "b" if (number := next(numbers)) < 2 else "ab"
+        return {role: endpoint.as_role(role).chat("go") and number for role in roles}
+
+    group = play(agent, "ab", size=4, min_generations=2)
+    assert {(row["role"], row["group"]) for row in group.rows} == {("b", 0), ("a", ROLE_STRIDE)}
+    assert sorted(group.widest_rewards) == [0, 1, 2, 3]
+
+
+def test_a_curriculum_keeps_a_zero_sum_game_that_either_side_may_win():
+    numbers = itertools.count()
+
+    def agent(task, endpoint):
+        winner = "xo"[next(numbers) % 2]
+        return {role: endpoint.as_role(role).chat("go") and float(role == winner) for role in "xo"}
+
+    tasks = rlkit.tasks.DifficultyCurriculum(rlkit.Tasks(["a", "b"], agent=agent))
+    with rlkit.Collector(tasks, ScriptedEngine(POLICY, lambda _: "ab"), 1, num_generations=2) as collector:
+        next(collector), next(collector)
+    assert tasks.probability("0") == tasks.probability("1") == 1
+
+
+def test_an_episode_that_a_limit_ends_has_0_of_each_named_reward():
+    numbers = itertools.count()
+
+    def agent(task, endpoint):
+        endpoint.chat("go")
+        return {"right": 1.0, "tidy": 1.0} if next(numbers) else calls_until_refused(endpoint)
+
+    batch = PerRewardAdvantage()(from_rows(play(agent, "ab", size=3, max_turns=2).rows))
+    assert set(batch["rewards"].keys()) == {"right", "tidy"}
+    assert torch.equal(batch["tokens", "advantage"].sum(1).sign(), batch["reward"] - 1)
+
+
+def test_a_named_reward_of_none_is_no_verdict_and_raises_no_held_out_score():
+    results = itertools.cycle([{"judge": 1, "tidy": 1}, {"judge": None, "tidy": 1}, {"tidy": 1}])
+
+    def agent(task, endpoint):
+        return endpoint.chat("go") and next(results)
+
+    assert sorted(play(agent, "ab", size=3).rewards) == [1, 1.5, 2]
+    engine = ScriptedEngine(POLICY, lambda _: "ab")
+    assert rlkit.Evaluator(rlkit.Tasks([{}], agent=agent), engine, num_generations=3)()[0]["reward"] == 4 / 3
+
+
+def test_the_reward_of_a_role_that_never_moved_goes_to_no_other():
+    def agent(task, endpoint):
+        endpoint.as_role("x").chat("go")
+        return {endpoint.as_role("o").role: 1}
+
+    assert "lack 'x'" in play(agent, "ab").failures["agent"][0]
+
+
+@pytest.mark.parametrize("result", [torch.ones(2), {"a": torch.ones(2).numpy()}])
+def test_a_reward_of_several_numbers_costs_one_episode(result):
+    assert "finite number" in play(lambda task, endpoint: endpoint.chat("go") and result, "ab").failures["agent"][0]
+
+
+def test_an_agent_that_edits_its_tools_edits_no_siblings():
+    def agent(task, endpoint):
+        task.tools.append(TOOLS[0])
+        return endpoint.chat("go") and len(task.tools)
+
+    tasks = rlkit.Tasks([{"prompt": "go", "tools": TOOLS}], agent=agent)
+    with rlkit.Collector(tasks, ScriptedEngine(POLICY, lambda _: "ab"), 1, num_generations=2) as collector:
+        assert next(collector)["reward"].tolist() == [2, 2]

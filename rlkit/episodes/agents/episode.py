@@ -91,7 +91,7 @@ class AgentEpisode:
             if self._limit is None:
                 trace.fail("error", traceback.format_exc() + missing_await(error))
             # Left unscored, the episodes that run into a limit would drop out of the baseline.
-            result = 0.0 if trace.task.rubric is None else None
+            result, trace.forfeited = None, True
         finally:
             self._end()
         if not trace.failure:
@@ -212,7 +212,8 @@ class AgentEpisode:
             trace.stop_reason = self._limit.reason
         if any(call.trained for call in trace.calls):
             try:
-                trace.role_rewards = read_rewards(result, self.host.roles, trace)
+                players = {role for role, trained in list(self._endpoints) if trained}
+                trace.role_rewards = read_rewards(result, players, self.host.roles, trace)
             except InputError as error:
                 trace.fail("error", str(error))
         elif not trace.too_long:

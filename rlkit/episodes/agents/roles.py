@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -13,14 +14,16 @@ from rlkit.episodes.trace import Call, Trace
 from rlkit.errors import InputError
 
 
-def read_rewards(result: Any, roles: Collection[str], trace: Trace) -> dict[str, dict[str, float]]:
+def read_rewards(
+    result: Any, players: Collection[str], roles: Collection[str], trace: Trace
+) -> dict[str, dict[str, float]]:
     """The named rewards of each trained role, from what an agent returned.
 
-    A dict in which some key is a trained role is by role, and each key must then be in ``roles``. Anything
-    else is for all roles alike.
+    A dict in which some key is one of ``players``, the episode's roles that may be trained, is by role. Each key
+    must then be in ``roles``. Anything else is for all roles alike.
     """
     trained = sorted({call.role for call in trace.calls if call.trained})
-    if not (isinstance(result, Mapping) and any(key in trained for key in result)):
+    if not (isinstance(result, Mapping) and any(key in players for key in result)):
         return {role: _named(result, "agent") for role in trained}
     if lacking := [role for role in trained if role not in result]:
         raise InputError(f"The agent's rewards by role, {result!r:.80}, lack {lacking[0]!r}. None leaves it unscored.")
@@ -34,20 +37,39 @@ def read_rewards(result: Any, roles: Collection[str], trace: Trace) -> dict[str,
 
 def _named(result: Any, name: str, prefix: str = "") -> dict[str, float]:
     parts = {f"{prefix}{key}": x for key, x in result.items()} if isinstance(result, Mapping) else {name: result}
-    if not all(x is None or (isinstance(x, SupportsFloat) and not math.isinf(x)) for x in parts.values()):
-        raise InputError(f"An agent returns a finite number, a dict of them, or None, not {result!r:.80}.")
-    return {key: float(x) for key, x in parts.items() if x is not None and not math.isnan(x)}
+    with contextlib.suppress(Exception):  # An array of several numbers has __float__ too, which raises.
+        if all(x is None or (isinstance(x, SupportsFloat) and not math.isinf(x)) for x in parts.values()):
+            return {key: math.nan if x is None else float(x) for key, x in parts.items()}
+    raise InputError(f"An agent returns a finite number, a dict of them, or None, not {result!r:.80}.")
 
 
-def by_role(traces: Sequence[Trace]) -> list[list[Trace]]:
-    """For each role of a group, by name: its trained calls in each episode, as an episode with an id of its own."""
-    roles = sorted({call.role for trace in traces for call in trace.calls if call.trained})
-    return [[_share(trace, role, index) for trace in traces] for index, role in enumerate(roles)]
+def by_role(traces: Sequence[Trace], earlier: Collection[str]) -> dict[str, list[Trace]]:
+    """For each role of a group: its trained calls in each episode, as an episode with an id of its own.
+
+    The roles of the group's ``earlier`` episodes keep their ids.
+    """
+    found = sorted({call.role for trace in traces for call in trace.calls if call.trained})
+    return {
+        role: [_share(trace, role, index, own) for trace, own in zip(traces, _rewards(traces, role), strict=True)]
+        for index, role in enumerate(dict.fromkeys([*earlier, *found]))
+    }
 
 
-def _share(trace: Trace, role: str, index: int) -> Trace:
+def _rewards(traces: Sequence[Trace], role: str) -> list[dict[str, float]]:
+    """A role's rewards in each episode. A name that an episode leaves out is 0, and one that has no score is absent."""
+    given = [trace.role_rewards.get(role, {}) for trace in traces]
+    zeros = {name: 0.0 for own in given for name, value in own.items() if not math.isnan(value)}
+    if not zeros and traces[0].task.rubric is None:
+        zeros = {role or "agent": 0.0}
+    paid = [{} if all(map(math.isnan, own.values())) else zeros | own for own in given]
+    return [
+        dict(zeros) if trace.forfeited and not trace.failure else {k: x for k, x in own.items() if not math.isnan(x)}
+        for trace, own in zip(traces, paid, strict=True)
+    ]
+
+
+def _share(trace: Trace, role: str, index: int, rewards: dict[str, float]) -> Trace:
     calls = [call for call in trace.calls if call.trained and call.role == role]
-    rewards = dict(trace.role_rewards.get(role, {}))
     task = replace(trace.task, id=trace.task.id + index * ROLE_STRIDE)
     share = replace(trace, task=task, episode=trace.episode + index * ROLE_STRIDE, calls=calls, rewards=rewards)
     if calls:
