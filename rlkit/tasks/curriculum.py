@@ -15,7 +15,9 @@ from rlkit.tasks.task import Task, TaskSource, report_rewards
 
 _LONGEST_STREAK = 3
 _FLAT = 0.1
-"""A group has no spread if its rewards lie within this share of the range of all rewards so far."""
+"""A group has no spread if its rewards lie within this share of the range of recent rewards."""
+_RANGE_MEMORY = 128
+"""The number of groups over which that range forgets an outlier."""
 _MEMORY = 32
 """The number of visits over which a rate is averaged."""
 
@@ -67,7 +69,9 @@ class DifficultyCurriculum:
         report_rewards(self.source, task.drawn_from[1], rewards)
         if len(scored := [reward for reward in rewards if math.isfinite(reward)]) < 2:
             return
-        low, high = self._range = [min(scored + self._range), max(scored + self._range)]
+        own = [min(scored), max(scored)]
+        faded = [old + (new - old) / _RANGE_MEMORY for old, new in zip(self._range, own, strict=False)]
+        low, high = self._range = [min(own + faded), max(own + faded)]
         has_spread = max(scored) - min(scored) > _FLAT * (high - low)
         if (streak := self._streaks.get(task.key)) is not None:
             hits, visits = self._outcomes[streak]

@@ -81,3 +81,11 @@ def test_what_a_curriculum_cannot_choose_among_is_refused():
         DifficultyCurriculum(rows(1))
     with pytest.raises(InputError, match="without a curriculum"):
         DifficultyCurriculum(rows()).load_state_dict(rows().state_dict())
+
+
+def test_one_outlying_reward_does_not_make_all_later_groups_seem_flat():
+    curriculum = DifficultyCurriculum(rows())
+    curriculum.observe(curriculum.draw(), [0, -100])
+    play(curriculum, 500, CHANCES.__getitem__)
+    counts = play(curriculum, 300, CHANCES.__getitem__)
+    assert counts[18] + counts[19] > 0.5 * 300
