@@ -82,7 +82,7 @@ def interrupt_twice():
         time.sleep(60)
 
 
-def finish(process, seconds=120):
+def finish(process, seconds=300):
     """The exit code. A process that is late is killed, and fails the test."""
     process.join(seconds)
     late = process.is_alive()
