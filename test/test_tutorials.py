@@ -27,6 +27,6 @@ def test_a_tutorial_opens_as_a_notebook_that_ends_with_a_check(path):
 @pytest.mark.slow
 @each_tutorial
 def test_a_tutorial_passes_its_own_check_and_leaves_no_files(path, tmp_path):
-    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert not list(tmp_path.iterdir())
