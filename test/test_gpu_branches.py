@@ -45,6 +45,10 @@ def short_rows_and_a_plain_oracle(monkeypatch):
         monkeypatch.setattr(checks.Oracle, name, unsimulated()(getattr(checks.Oracle, name)))
 
 
+NOISY = ("glm_moe_dsa", "deepseek_v32", "deepseek_v4", "qwen3_5_moe_text", "qwen3_next")
+"""At this size, rounding changes which keys or experts they pick, so only float32 can tell a fault from noise."""
+
+
 def assert_healthy(card, model, in_float32=False):
     with on(card, model) as dtype:
         findings = list(checks.examine(Patient("", lambda: Policy(model, dtype="float32" if in_float32 else dtype))))
@@ -60,8 +64,7 @@ def make(kind):
 @pytest.mark.parametrize("card", ["h100", REAL])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_tested_architecture(kind, card):
-    """With a top-k of 4 keys, rounding alone changes what sparse attention reads, in ``transformers`` too."""
-    paths = assert_healthy(card, make(kind), in_float32=kind in ("glm_moe_dsa", "deepseek_v4"))
+    paths = assert_healthy(card, make(kind), in_float32=kind in NOISY)
     assert ("prefix tree" in paths) == (kind not in PLAIN)
     if card == "h100" and kind in NEW:
         assert "CUDA graphs" in paths and "flash attention" in paths
