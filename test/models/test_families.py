@@ -119,10 +119,12 @@ def test_the_gradient_does_not_depend_on_the_token_budget(kind, recomputes):
 def test_bfloat16_is_as_close_to_float32_as_in_plain_transformers(kind):
     """By the median over many prompts: rounding alone can send a token to another expert, or to another key."""
     # With heads of 8 numbers, the delta rule can put out almost 0, and the norm after it magnifies any rounding.
-    settings = {"rms_norm_eps": 1e-2} if kind.startswith("qwen3_5") else {}
+    settings = {"rms_norm_eps": 1e-2} if kind.startswith(("qwen3_5", "qwen3_next", "qwen4")) else {}
+    # Rounding changes which 4 keys a tiny indexer picks for most tokens, which would hide all else.
+    settings |= {"index_topk": 64} if kind in ("deepseek_v32", "glm_moe_dsa") else {}
     model, rng = shrunken_model(kind, **settings), random.Random(0)
-    policy, prompts = Policy(model, dtype="bfloat16"), [rng.choices(range(VOCABULARY), k=5) for _ in range(8)]
-    asked = [Request(prompt, 10, seed, WARM) for seed, prompt in enumerate(prompts * 2)]
+    policy, prompts = Policy(model, dtype="bfloat16"), [rng.choices(range(VOCABULARY), k=5) for _ in range(20)]
+    asked = [Request(prompt, 10, seed, WARM) for seed, prompt in enumerate(prompts + prompts[:4])]
     batch = sampled(LocalEngine(policy), asked).exclude(EXPERTS)
     got, expected = policy(batch).log_prob, plain_scores(model, batch)[0]
     with torch.no_grad():
