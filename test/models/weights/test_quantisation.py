@@ -64,7 +64,10 @@ def test_in_bfloat16_the_backward_pass_keeps_no_expanded_weight(folders, device)
     assert gradient(policy, loss).any()
     asked = requests()[:2]
     exact = trained(folders, "whole", device=device).model.train()
-    assert max(gap(exact, *pair) for pair in zip(asked, LocalEngine(policy).generate(asked), strict=True)) < 0.5
+    drawn = list(zip(asked, LocalEngine(policy).generate(asked), strict=True))
+    with exact.disable_adapter():  # The size of a fault. That of rounding depends on the processor.
+        without_adapter = max(gap(exact, *pair) for pair in drawn)
+    assert max(gap(exact, *pair) for pair in drawn) < without_adapter / 2
 
 
 @pytest.mark.parametrize("name", ["whole", "8bit"])
