@@ -12,6 +12,7 @@ from rlkit.models import Policy
 from rlkit.objectives.corrections import Truncated
 from rlkit.objectives.online import Pass, PerToken
 from rlkit.objectives.reinforce import Reinforce
+from rlkit.objectives.trust_regions import clip_metrics
 
 
 class DPPOLoss(Reinforce):
@@ -43,8 +44,7 @@ class DPPOLoss(Reinforce):
         p, q = log_prob.detach().exp(), run.tokens["engine_log_prob"].exp()
         far = ((p - q).abs() if self.divergence == "tv" else _binary_kl(q, p)) > self.threshold
         low, high = far & (p < q) & (advantage < 0), far & (p > q) & (advantage > 0)
-        metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
-        return {"loss_objective": -advantage * run.correction * ~(low | high) * log_prob}, metrics
+        return {"loss_objective": -advantage * run.correction * ~(low | high) * log_prob}, clip_metrics(low, high)
 
 
 def _binary_kl(q: Tensor, p: Tensor) -> Tensor:

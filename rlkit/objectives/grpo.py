@@ -15,7 +15,7 @@ from rlkit.errors import InputError
 from rlkit.models import Policy
 from rlkit.objectives.aggregation import Constant, SequenceMean, TokenMean
 from rlkit.objectives.online import OnlineObjective, Pass, PerToken
-from rlkit.objectives.trust_regions import CISPO, SAPO, Clip, TrustRegion
+from rlkit.objectives.trust_regions import CISPO, SAPO, Clip, TrustRegion, clip_metrics
 
 
 class GRPOLoss(OnlineObjective):
@@ -83,8 +83,7 @@ class GRPOLoss(OnlineObjective):
         ratio = (run.log_ratio if self.ratio == "token" else _episode_mean(run)).exp()
         advantage, metrics = run.tokens["advantage"], {}
         if hasattr(self.trust_region, "clipped"):
-            low, high = self.trust_region.clipped(ratio, advantage)
-            metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
+            metrics = clip_metrics(*self.trust_region.clipped(ratio, advantage))
         return {"loss_objective": run.correction * self.trust_region(ratio, advantage, run.scores.log_prob)}, metrics
 
     def needs_gradient(self, batch: TensorDict) -> Tensor:

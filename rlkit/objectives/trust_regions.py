@@ -72,3 +72,8 @@ class SAPO:
     def __call__(self, ratio: Tensor, advantage: Tensor, log_prob: Tensor) -> Tensor:
         temperature = torch.where(advantage > 0, self.temperature_pos, self.temperature_neg)
         return -advantage * torch.sigmoid(temperature * (ratio - 1)) * 4 / temperature
+
+
+def clip_metrics(low: Tensor, high: Tensor) -> dict[str, Tensor]:
+    """The metrics of the tokens that the lower and the upper bound stopped."""
+    return {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
